@@ -1,0 +1,1 @@
+//! The SQLite backend of distlock, for processes on one host.

@@ -1,0 +1,1 @@
+//! Measures distlock beside the locks that people use on each store.

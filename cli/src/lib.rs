@@ -1,0 +1,1 @@
+//! The distlock command: run a job under a distributed lock.

@@ -1,0 +1,1 @@
+//! The conformance suite that every distlock backend is held to.

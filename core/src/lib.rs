@@ -1,0 +1,1 @@
+//! The DistLock trait, the client and the in-memory store of distlock.

@@ -1,0 +1,1 @@
+//! Starts the servers that distlock is tested and measured against.
