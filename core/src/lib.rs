@@ -1,1 +1,20 @@
-//! The DistLock trait, the client and the in-memory store of distlock.
+//! The core of distlock: the [`DistLock`] trait, the [`Client`] on top of it, and [`MemoryStore`].
+//!
+//! Applications depend on the `distlock` crate, which re-exports this one and adds the stores.
+//! Backends depend on this crate alone, and start at [`backend`].
+
+pub mod backend;
+mod error;
+mod memory;
+mod mode;
+mod name;
+mod status;
+mod token;
+
+pub use crate::backend::{DistLock, Limits};
+pub use crate::error::{Error, ErrorKind, Result, RunError};
+pub use crate::memory::MemoryStore;
+pub use crate::mode::Mode;
+pub use crate::name::Name;
+pub use crate::status::{ClaimStatus, LockStatus};
+pub use crate::token::Token;

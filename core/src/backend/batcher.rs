@@ -1,0 +1,177 @@
+//! Lets requests that wait at the same moment travel together.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::{Error, Result};
+
+/// Takes a batch of requests to the store in one exchange.
+#[async_trait]
+pub trait Carrier: Send + Sync + 'static {
+    /// One request.
+    type Request: Send + 'static;
+    /// Its reply. Make it a `Result` if one request of a batch can fail alone.
+    type Reply: Send + 'static;
+
+    /// Returns a reply for each request, in the same order, or one error for them all.
+    async fn carry(&self, batch: Vec<Self::Request>) -> Result<Vec<Self::Reply>>;
+}
+
+/// Sends a lone request at once, and gathers those that arrive while the lanes are busy.
+///
+/// Batches run in tasks of their own, on the runtime of a caller. So a caller that is cancelled
+/// never interrupts an exchange; only [`abort`](Self::abort) and dropping the batcher do.
+pub struct Batcher<C: Carrier> {
+    shared: Arc<Shared<C>>,
+    lanes: usize,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+struct Shared<C: Carrier> {
+    carrier: C,
+    max_batch: usize,
+    state: Mutex<State<C>>,
+}
+
+struct State<C: Carrier> {
+    waiting: VecDeque<(C::Request, ReplyTo<C>)>,
+    busy_lanes: usize,
+    aborts: u64,
+}
+
+type ReplyTo<C> = oneshot::Sender<Result<<C as Carrier>::Reply>>;
+
+impl<C: Carrier> Batcher<C> {
+    /// A batcher with at most `lanes` batches under way, each of at most `max_batch` requests.
+    pub fn new(carrier: C, lanes: usize, max_batch: usize) -> Self {
+        let state = Mutex::new(State {
+            waiting: VecDeque::new(),
+            busy_lanes: 0,
+            aborts: 0,
+        });
+        let shared = Arc::new(Shared {
+            carrier,
+            max_batch: max_batch.max(1),
+            state,
+        });
+        Self {
+            shared,
+            lanes: lanes.max(1),
+            tasks: Mutex::default(),
+        }
+    }
+
+    /// The carrier that it was made with.
+    pub fn carrier(&self) -> &C {
+        &self.shared.carrier
+    }
+
+    /// Sends a request and waits for its reply. If cancelled before its batch leaves, it is not sent.
+    pub async fn submit(&self, request: C::Request) -> Result<C::Reply> {
+        let (reply_to, reply) = oneshot::channel();
+        if let Some(lane) = self.enqueue(request, reply_to) {
+            let mut tasks = self.tasks.lock();
+            while tasks.try_join_next().is_some() {}
+            tasks.spawn(lane.run());
+        }
+        reply
+            .await
+            .unwrap_or_else(|_| Err(Error::unavailable("the connection was given up")))
+    }
+
+    /// Drops the batches under way. Their callers, and those still waiting, get `Unavailable`.
+    pub fn abort(&self) {
+        self.tasks.lock().abort_all();
+        // An aborted task ends only when its runtime next runs, so do not wait for its lane.
+        let mut state = self.shared.state.lock();
+        *state = State {
+            waiting: VecDeque::new(),
+            busy_lanes: 0,
+            aborts: state.aborts + 1,
+        };
+    }
+
+    fn enqueue(&self, request: C::Request, reply_to: ReplyTo<C>) -> Option<Lane<C>> {
+        let mut state = self.shared.state.lock();
+        let starts_batch = state.waiting.len().is_multiple_of(self.shared.max_batch);
+        state.waiting.push_back((request, reply_to));
+        (starts_batch && state.busy_lanes < self.lanes).then(|| {
+            state.busy_lanes += 1;
+            Lane {
+                shared: self.shared.clone(),
+                opened_after: Some(state.aborts),
+            }
+        })
+    }
+}
+
+impl<C: Carrier> fmt::Debug for Batcher<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batcher")
+            .field("lanes", &self.lanes)
+            .finish_non_exhaustive()
+    }
+}
+
+struct Lane<C: Carrier> {
+    shared: Arc<Shared<C>>,
+    /// How many aborts came before it. The lane counts as busy until the next, or until it closes.
+    opened_after: Option<u64>,
+}
+
+impl<C: Carrier> Lane<C> {
+    async fn run(mut self) {
+        while let Some((batch, callers)) = self.next_batch() {
+            let crowded = callers.len() > 1;
+            match self.shared.carrier.carry(batch).await {
+                Ok(replies) => callers
+                    .into_iter()
+                    .zip(replies)
+                    .for_each(|(caller, reply)| _ = caller.send(Ok(reply))),
+                Err(error) => callers
+                    .into_iter()
+                    .for_each(|caller| _ = caller.send(Err(error.clone()))),
+            }
+            if crowded {
+                // Callers that come straight back can then share the next batch.
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Closes the lane under the same lock that finds the queue empty, so no request is stranded.
+    fn next_batch(&mut self) -> Option<(Vec<C::Request>, Vec<ReplyTo<C>>)> {
+        let mut state = self.shared.state.lock();
+        if self.opened_after != Some(state.aborts) {
+            return None;
+        }
+        let (batch, callers): (Vec<_>, Vec<_>) = std::iter::from_fn(|| state.waiting.pop_front())
+            .filter(|(_, caller)| !caller.is_closed())
+            .take(self.shared.max_batch)
+            .unzip();
+        if batch.is_empty() {
+            state.waiting.shrink_to(self.shared.max_batch);
+            state.busy_lanes -= 1;
+            self.opened_after = None;
+            return None;
+        }
+        Some((batch, callers))
+    }
+}
+
+impl<C: Carrier> Drop for Lane<C> {
+    fn drop(&mut self) {
+        let mut state = self.shared.state.lock();
+        if self.opened_after == Some(state.aborts) {
+            // Its runtime is gone: those who counted on this lane must ask again.
+            state.busy_lanes -= 1;
+            state.waiting.clear();
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One owner's bid for one lock.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use crate::{Error, Mode, Name};
+
+/// A claim's id, which is never reused. It prints as `<uuid>:<number>`, in at most 57 bytes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClaimId {
+    process: Uuid,
+    number: u64,
+}
+
+impl ClaimId {
+    fn next() -> Self {
+        static PROCESS: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
+        static NUMBER: AtomicU64 = AtomicU64::new(1);
+        // The pid keeps apart the children of a process that forks after it has locked.
+        let process = Uuid::from_u128(PROCESS.as_u128() ^ u128::from(std::process::id()));
+        Self {
+            process,
+            number: NUMBER.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+}
+
+impl fmt::Display for ClaimId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.process, self.number)
+    }
+}
+
+impl fmt::Debug for ClaimId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for ClaimId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        text.split_once(':')
+            .and_then(|(process, number)| {
+                Some(Self {
+                    process: process.parse().ok()?,
+                    number: number.parse().ok()?,
+                })
+            })
+            .ok_or_else(|| Error::invalid(format!("{text:?} is not a claim id")))
+    }
+}
+
+/// One owner's bid for one lock. Clones are cheap, and are the same claim.
+#[derive(Clone, Debug)]
+pub struct Claim(Arc<Terms>);
+
+#[derive(Clone, Debug)]
+struct Terms {
+    id: ClaimId,
+    name: Name,
+    mode: Mode,
+    label: Arc<str>,
+    lease: Duration,
+    min_hold: Duration,
+    fixed: bool,
+    queues: bool,
+}
+
+impl Claim {
+    /// The longest label, in bytes. Labels hold no control characters.
+    pub const MAX_LABEL_BYTES: usize = 256;
+
+    /// The most that waiters can cost those behind them by dying.
+    pub(crate) const MAX_WAITING_LEASE: Duration = Duration::from_secs(30);
+
+    /// A claim with a new id, which queues and is not fixed. The client makes these; a backend needs
+    /// to only in its tests.
+    pub fn new(name: Name, mode: Mode, lease: Duration, label: Arc<str>) -> Self {
+        let id = ClaimId::next();
+        Self(Arc::new(Terms {
+            id,
+            name,
+            mode,
+            label,
+            lease,
+            min_hold: Duration::ZERO,
+            fixed: false,
+            queues: true,
+        }))
+    }
+
+    /// Sets [`queues`](Self::queues).
+    #[must_use]
+    pub fn with_queueing(mut self, queues: bool) -> Self {
+        Arc::make_mut(&mut self.0).queues = queues;
+        self
+    }
+
+    /// Sets [`is_fixed`](Self::is_fixed).
+    #[must_use]
+    pub fn with_fixed_lease(mut self, fixed: bool) -> Self {
+        Arc::make_mut(&mut self.0).fixed = fixed;
+        self
+    }
+
+    /// Sets [`min_hold`](Self::min_hold).
+    #[must_use]
+    pub fn with_min_hold(mut self, min_hold: Duration) -> Self {
+        Arc::make_mut(&mut self.0).min_hold = min_hold;
+        self
+    }
+
+    /// The claim's id.
+    pub fn id(&self) -> ClaimId {
+        self.0.id
+    }
+
+    /// The lock it is for.
+    pub fn name(&self) -> &Name {
+        &self.0.name
+    }
+
+    /// Whom it can hold with.
+    pub fn mode(&self) -> Mode {
+        self.0.mode
+    }
+
+    /// Who made it, for people to read.
+    pub fn label(&self) -> &str {
+        &self.0.label
+    }
+
+    /// Whether it waits for its turn when the lock is busy.
+    pub fn queues(&self) -> bool {
+        self.0.queues
+    }
+
+    /// Whether it is meant to run out at the end of its lease, with no watchdog.
+    ///
+    /// If a store gives such a claim less than its lease, the client renews it until the lease is
+    /// over, and then releases it.
+    pub fn is_fixed(&self) -> bool {
+        self.0.fixed
+    }
+
+    /// How long the lock stays taken after the grant, whatever becomes of the holder.
+    pub fn min_hold(&self) -> Duration {
+        self.0.min_hold
+    }
+
+    /// How long it lives after a renewal, in whole milliseconds.
+    pub fn lease(&self) -> Duration {
+        self.0.lease
+    }
+
+    /// How long it lives after an `acquire` that finds it holding.
+    pub fn granted_lease(&self) -> Duration {
+        self.0.lease.max(self.0.min_hold)
+    }
+
+    /// How long it lives after an `acquire` that finds it waiting.
+    pub fn waiting_lease(&self) -> Duration {
+        self.0.lease.min(Self::MAX_WAITING_LEASE)
+    }
+}

@@ -1,0 +1,50 @@
+//! A store's statement of what it can do.
+
+use std::time::Duration;
+
+/// What a store can do. The client refuses the rest as unsupported, and the suite tests no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Shorter leases are rounded up to this.
+    pub least_lease: Duration,
+    /// The most that the store adds to a lease, or to a release, before the next claim gets in.
+    pub slack: Duration,
+    /// Whether it has shared locks and permits.
+    pub all_modes: bool,
+    /// Whether it queues claims, and grants them in arrival order.
+    pub fair: bool,
+    /// Whether a claim can stay for a minimum hold after its process has exited.
+    pub min_hold: bool,
+}
+
+impl Limits {
+    /// The shortest lease that any store accepts.
+    pub const MIN_LEASE: Duration = Duration::from_millis(100);
+
+    /// The longest lease or minimum hold that any store accepts.
+    pub const MAX_LEASE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+    /// A store that can do everything, with the given slack.
+    pub fn full(slack: Duration) -> Self {
+        Self {
+            least_lease: Self::MIN_LEASE,
+            slack,
+            all_modes: true,
+            fair: true,
+            min_hold: true,
+        }
+    }
+}
+
+impl Default for Limits {
+    /// Exclusive locks, granted in no particular order, with a second of slack.
+    fn default() -> Self {
+        Self {
+            all_modes: false,
+            fair: false,
+            min_hold: false,
+            ..Self::full(Duration::from_secs(1))
+        }
+    }
+}

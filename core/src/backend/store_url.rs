@@ -1,0 +1,232 @@
+//! URLs, read the same way for every store.
+
+use std::fmt;
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+use url::{Url, form_urlencoded};
+
+use super::Scope;
+use crate::{Error, Result};
+
+const NAMESPACE: &str = "namespace";
+const TOKEN_BASE: &str = "token_base";
+
+/// A store's URL: `scheme://[user[:password]@]host[:port][,host[:port]...][/path][?option=value...]`.
+///
+/// Neither its errors nor its `Debug` repeat anything that could be a password.
+#[derive(Clone)]
+pub struct StoreUrl {
+    scheme: String,
+    location: String,
+    fragment: Option<String>,
+    options: Vec<(String, String)>,
+    scope: Scope,
+}
+
+impl StoreUrl {
+    /// Splits a URL, and checks the options that every store has.
+    pub fn parse(text: &str) -> Result<Self> {
+        let (scheme, rest) = text
+            .trim()
+            .split_once("://")
+            .filter(|(scheme, _)| is_word(scheme))
+            .ok_or_else(|| {
+                Error::invalid("a store's URL starts with a scheme, as in redis://localhost")
+            })?;
+        let (rest, fragment) = rest
+            .split_once('#')
+            .map_or((rest, None), |(rest, fragment)| (rest, Some(fragment)));
+        let (location, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let mut url = Self {
+            scheme: scheme.to_ascii_lowercase(),
+            location: location.to_owned(),
+            fragment: fragment.map(str::to_owned),
+            options: form_urlencoded::parse(query.as_bytes())
+                .into_owned()
+                .collect(),
+            scope: Scope::default(),
+        };
+        // An `@` further on means that a `?` or `#` in the password was taken for a separator.
+        let cut_short = !location.contains('@') && location.contains(':') && query.contains('@');
+        if !url.options.iter().all(|(key, _)| is_word(key))
+            || fragment.is_some_and(|fragment| !is_word(fragment))
+            || (cut_short && url.endpoints().is_err())
+        {
+            return Err(stray_separator());
+        }
+        if let Some(namespace) = url.option::<String>(NAMESPACE)? {
+            url.scope = url.scope.with_namespace(&namespace)?;
+        }
+        if let Some(token_base) = url.option(TOKEN_BASE)? {
+            url.scope = url.scope.with_token_base(token_base)?;
+        }
+        url.options
+            .retain(|(key, _)| key != NAMESPACE && key != TOKEN_BASE);
+        Ok(url)
+    }
+
+    /// The scheme, in lower case.
+    pub fn scheme(&self) -> &str {
+        &self.scheme
+    }
+
+    /// What stands between `://` and the options, as typed. It may hold a password.
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    /// What follows `#`, for drivers that give it a meaning.
+    pub fn fragment(&self) -> Option<&str> {
+        self.fragment.as_deref()
+    }
+
+    /// The namespace and the token base.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// The store's own options, decoded.
+    pub fn options(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.options
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
+    /// Fails, and lists the known options, if the URL has any other.
+    pub fn allow_options(&self, known: &[&str]) -> Result<()> {
+        let Some((unknown, _)) = self.options().find(|(key, _)| !known.contains(key)) else {
+            return Ok(());
+        };
+        let known = [&[NAMESPACE, TOKEN_BASE], known].concat().join(", ");
+        Err(Error::invalid(format!(
+            "{}:// has no option {unknown:?}; its options are {known}",
+            self.scheme
+        )))
+    }
+
+    /// One option's value, if it is given.
+    pub fn option<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>> {
+        let mut values = self
+            .options()
+            .filter(|(given, _)| *given == key)
+            .map(|(_, value)| value);
+        let Some(value) = values.next() else {
+            return Ok(None);
+        };
+        if values.any(|other| other != value) {
+            return Err(Error::invalid(format!(
+                "the option {key} is given twice, with different values"
+            )));
+        }
+        value
+            .parse()
+            .map(Some)
+            .map_err(|why| Error::invalid(format!("bad value for the option {key}: {why}")))
+    }
+
+    /// The servers named, at least one, each with the URL's login and path.
+    pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
+        let (authority, path) = self
+            .location
+            .split_at(self.location.find('/').unwrap_or(self.location.len()));
+        if path.contains('@') {
+            return Err(stray_separator());
+        }
+        let (login, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+        hosts
+            .split(',')
+            .map(|host| Endpoint::parse(&format!("{}://{login}{}{path}", self.scheme, host.trim())))
+            .collect()
+    }
+}
+
+impl FromStr for StoreUrl {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text)
+    }
+}
+
+impl fmt::Debug for StoreUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreUrl")
+            .field("scheme", &self.scheme)
+            .field("scope", &self.scope)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One server of a [`StoreUrl`].
+#[derive(Clone)]
+pub struct Endpoint(Url);
+
+impl Endpoint {
+    fn parse(text: &str) -> Result<Self> {
+        let url = Url::parse(text)
+            .map_err(|why| Error::invalid(format!("bad address in the URL: {why}")))?;
+        if url.host_str().is_none_or(str::is_empty) {
+            return Err(Error::invalid("the URL lacks a host"));
+        }
+        Ok(Self(url))
+    }
+
+    /// The host's name or address. An IPv6 address is in brackets.
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default()
+    }
+
+    /// The port, if one is given.
+    pub fn port(&self) -> Option<u16> {
+        self.0.port()
+    }
+
+    /// The user, decoded, if one is given.
+    pub fn user(&self) -> Option<String> {
+        Some(self.0.username())
+            .filter(|user| !user.is_empty())
+            .map(decode)
+    }
+
+    /// The password, decoded, if one is given.
+    pub fn password(&self) -> Option<String> {
+        self.0.password().map(decode)
+    }
+
+    /// The path, decoded, without slashes at either end.
+    pub fn path(&self) -> String {
+        decode(self.0.path().trim_matches('/'))
+    }
+
+    /// The URL of this server alone, with the password and without options, for a driver to parse.
+    pub fn expose_url(&self) -> &str {
+        self.0.as_str()
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("host", &self.host())
+            .field("port", &self.port())
+            .finish_non_exhaustive()
+    }
+}
+
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+fn is_word(text: &str) -> bool {
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+}
+
+fn stray_separator() -> Error {
+    Error::invalid(
+        "the URL is malformed; in a password or a path, write / as %2F, ? as %3F, # as %23 and @ as %40",
+    )
+}
