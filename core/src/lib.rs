@@ -4,6 +4,7 @@
 //! Backends depend on this crate alone, and start at [`backend`].
 
 pub mod backend;
+mod client;
 mod error;
 mod memory;
 mod mode;
@@ -12,6 +13,7 @@ mod status;
 mod token;
 
 pub use crate::backend::{DistLock, Limits};
+pub use crate::client::{Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Watchdog};
 pub use crate::error::{Error, ErrorKind, Result, RunError};
 pub use crate::memory::MemoryStore;
 pub use crate::mode::Mode;

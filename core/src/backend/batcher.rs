@@ -47,6 +47,8 @@ struct State<C: Carrier> {
 
 type ReplyTo<C> = oneshot::Sender<Result<<C as Carrier>::Reply>>;
 
+type Batch<C> = (Vec<<C as Carrier>::Request>, Vec<ReplyTo<C>>);
+
 impl<C: Carrier> Batcher<C> {
     /// A batcher with at most `lanes` batches under way, each of at most `max_batch` requests.
     pub fn new(carrier: C, lanes: usize, max_batch: usize) -> Self {
@@ -146,7 +148,7 @@ impl<C: Carrier> Lane<C> {
     }
 
     /// Closes the lane under the same lock that finds the queue empty, so no request is stranded.
-    fn next_batch(&mut self) -> Option<(Vec<C::Request>, Vec<ReplyTo<C>>)> {
+    fn next_batch(&mut self) -> Option<Batch<C>> {
         let mut state = self.shared.state.lock();
         if self.opened_after != Some(state.aborts) {
             return None;

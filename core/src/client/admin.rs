@@ -1,0 +1,129 @@
+//! For operators: who holds a lock, and how to get it back.
+
+use tokio::time::Instant;
+
+use super::Client;
+use super::channel::Answer;
+use crate::backend::{Claim, Released};
+use crate::name::check_text;
+use crate::{ClaimStatus, DistLock, LockStatus, Name, Result, Token};
+
+impl Client {
+    /// Who holds a lock and who waits for it. Cancelling this changes nothing.
+    pub async fn status(&self, name: impl AsRef<str>) -> Result<LockStatus> {
+        let name = Name::new(name.as_ref())?;
+        let status = self
+            .ask(|store| store.inspect(&name))
+            .await
+            .map_err(|error| error.about(&name))?;
+        self.with_token_base(status.value)
+    }
+
+    /// The locks that are held and whose names start with `prefix`, a page at a time.
+    pub fn list(&self, prefix: impl Into<String>) -> Listing {
+        Listing {
+            client: self.clone(),
+            prefix: prefix.into(),
+            cursor: None,
+            finished: false,
+        }
+    }
+
+    /// Removes a lock's holders, or only the one with this token, and returns those it removed.
+    ///
+    /// The next waiter gets in at once, but the old holder hears only at its next renewal: use this
+    /// when it is known to be dead, or when writes are fenced. If cancelled, this may have removed
+    /// some of the holders.
+    pub async fn force_release(
+        &self,
+        name: impl AsRef<str>,
+        token: Option<Token>,
+    ) -> Result<Vec<ClaimStatus>> {
+        let LockStatus { name, holders, .. } = self.status(name).await?;
+        let mut removed = Vec::new();
+        // Removing by id means that a resent request cannot remove the next holder.
+        for holder in holders
+            .into_iter()
+            .filter(|holder| token.is_none() || holder.token == token)
+        {
+            let answer = self
+                .ask(|store| store.evict(&name, &holder.id))
+                .await
+                .map_err(|error| error.about(&name))?;
+            if answer.value == Released::Removed || answer.resent {
+                tracing::info!(lock = %name, claim = ?holder.id, "released by force");
+                removed.push(holder);
+            }
+        }
+        Ok(removed)
+    }
+
+    /// Settings of the server under which it could lose a held lock, a sentence each. Cancelling
+    /// this changes nothing.
+    pub async fn warnings(&self) -> Result<Vec<String>> {
+        Ok(self.ask(|store| store.warnings()).await?.value)
+    }
+
+    async fn ask<'a, T, F: Future<Output = Result<T>>>(
+        &'a self,
+        send: impl Fn(&'a dyn DistLock) -> F,
+    ) -> Result<Answer<T>> {
+        let engine = &self.session.0;
+        let (channel, until) = (&engine.foreground, Instant::now() + engine.timeout);
+        channel
+            .ask(Claim::MAX_WAITING_LEASE, until, || send(&*channel.store))
+            .await
+    }
+
+    fn with_token_base(&self, mut status: LockStatus) -> Result<LockStatus> {
+        for token in status
+            .holders
+            .iter_mut()
+            .chain(&mut status.waiters)
+            .flat_map(|claim| &mut claim.token)
+        {
+            *token = token.raised_by(self.session.0.token_base)?;
+        }
+        Ok(status)
+    }
+}
+
+/// The pages of [`Client::list`].
+///
+/// It is no snapshot, and the order is the store's. A lock that is held throughout is listed, on
+/// some stores more than once.
+#[derive(Debug)]
+#[must_use = "nothing is listed until next_page is awaited"]
+pub struct Listing {
+    client: Client,
+    prefix: String,
+    cursor: Option<String>,
+    finished: bool,
+}
+
+impl Listing {
+    /// Some more locks, or `None` after the last. If this fails or is cancelled, the next call
+    /// resumes at the same place.
+    pub async fn next_page(&mut self) -> Result<Option<Vec<LockStatus>>> {
+        if !self.prefix.is_empty() {
+            check_text("prefix", &self.prefix, Name::MAX_BYTES)?;
+        }
+        while !self.finished {
+            let page = self
+                .client
+                .ask(|store| store.list(&self.prefix, self.cursor.as_deref()))
+                .await?
+                .value;
+            let locks: Vec<_> = page
+                .locks
+                .into_iter()
+                .map(|lock| self.client.with_token_base(lock))
+                .collect::<Result<_>>()?;
+            (self.finished, self.cursor) = (page.next.is_none(), page.next);
+            if !locks.is_empty() {
+                return Ok(Some(locks));
+            }
+        }
+        Ok(None)
+    }
+}

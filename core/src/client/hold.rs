@@ -1,0 +1,167 @@
+//! The holder's view of its locks.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::{select_all, try_join_all};
+
+use super::Owner;
+use super::engine::Session;
+use super::stake::{Ending, Stake};
+use crate::{Error, Result, Token};
+
+/// A view of a held lock: its token, and whether it is still held.
+///
+/// A [`Guard`](super::Guard) derefs to one. Clones are cheap, and do not keep the lock.
+///
+/// Where several names were locked at once, it is held as long as all of them are.
+#[derive(Clone)]
+pub struct Hold(Arc<Inner>);
+
+struct Inner {
+    session: Arc<Session>,
+    /// At least one, in the order in which the caller listed the names.
+    locks: Vec<(Arc<Stake>, Token)>,
+    owner: OnceLock<Owner>,
+    /// This guard has gone, though its owner may hold on through another.
+    released: AtomicBool,
+}
+
+impl Hold {
+    pub(super) fn new(
+        session: Arc<Session>,
+        owner: Option<Owner>,
+        locks: Vec<(Arc<Stake>, Token)>,
+    ) -> Self {
+        let owner = owner.map(OnceLock::from).unwrap_or_default();
+        Self(Arc::new(Inner {
+            session,
+            locks,
+            owner,
+            released: AtomicBool::new(false),
+        }))
+    }
+
+    /// The lock's name; of several, the first listed.
+    pub fn name(&self) -> &str {
+        self.first().claim.name()
+    }
+
+    /// The fencing token; of several locks, that of the first listed.
+    pub fn token(&self) -> Token {
+        self.0.locks[0].1
+    }
+
+    /// Each name with its token, in the order listed.
+    pub fn tokens(&self) -> impl Iterator<Item = (&str, Token)> {
+        self.0
+            .locks
+            .iter()
+            .map(|(stake, token)| (stake.claim.name().as_str(), *token))
+    }
+
+    /// How many guards its owner has on the lock; of several, on the first listed.
+    pub fn hold_count(&self) -> u32 {
+        self.first().hold_count()
+    }
+
+    /// Whether the lock is held now. This reads the clock, not the store. Once false, always false.
+    pub fn is_held(&self) -> bool {
+        self.check().is_ok()
+    }
+
+    /// Like [`is_held`](Self::is_held), with an error that says why not.
+    pub fn check(&self) -> Result<()> {
+        self.time_left().map(drop)
+    }
+
+    /// How long the lock is sure to stay held even if no renewal gets through. Zero once it is lost.
+    pub fn valid_for(&self) -> Duration {
+        self.time_left().unwrap_or_default()
+    }
+
+    /// Ends when the lock is lost or released, and says why.
+    ///
+    /// This fires from the client's own timer, before the store could let the next holder in.
+    /// Cancelling it changes nothing.
+    pub async fn lost(&self) -> Error {
+        loop {
+            if let Err(error) = self.check() {
+                return error;
+            }
+            self.expiring(Duration::ZERO).await;
+        }
+    }
+
+    /// Ends when at most `warning` is left, which is the time to wind down.
+    ///
+    /// Under the watchdog about two thirds of the lease are always left, so with a `warning` of up
+    /// to half the lease this ends only when renewals fail. A lock that is removed by force is lost
+    /// without warning. Cancelling this changes nothing.
+    pub async fn expiring(&self, warning: Duration) {
+        let released = || self.0.released.load(Ordering::SeqCst);
+        select_all(
+            self.stakes()
+                .map(|stake| Box::pin(stake.expiring(warning, released))),
+        )
+        .await;
+    }
+
+    /// Restarts the lease now. This is how a fixed lease is extended.
+    ///
+    /// If it fails or is cancelled, the lock keeps the time it had.
+    pub async fn renew(&self) -> Result<()> {
+        self.check()?;
+        let engine = &self.0.session.0;
+        let renewals = self.stakes().map(|stake| {
+            stake.restart_lease();
+            engine.renew(&engine.foreground, stake, engine.timeout)
+        });
+        try_join_all(renewals).await.map(drop)
+    }
+
+    /// The owner of this hold, through which its locks can be taken again.
+    pub fn owner(&self) -> Owner {
+        self.0
+            .owner
+            .get_or_init(|| Owner::holding(self.0.session.clone(), self.stakes()))
+            .clone()
+    }
+
+    pub(super) fn mark_released(&self) {
+        self.0.released.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.0.session.0.timeout
+    }
+
+    fn first(&self) -> &Stake {
+        &self.0.locks[0].0
+    }
+
+    fn stakes(&self) -> impl Iterator<Item = &Arc<Stake>> {
+        self.0.locks.iter().map(|(stake, _)| stake)
+    }
+
+    fn time_left(&self) -> Result<Duration> {
+        let left = self.stakes().try_fold(Duration::MAX, |left, stake| {
+            stake.valid_for().map(|its| left.min(its))
+        })?;
+        if self.0.released.load(Ordering::SeqCst) {
+            return Err(Ending::Released.error(&self.first().claim));
+        }
+        Ok(left)
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hold")
+            .field("tokens", &self.tokens().collect::<Vec<_>>())
+            .field("valid_for", &self.valid_for())
+            .finish()
+    }
+}

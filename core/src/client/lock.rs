@@ -1,0 +1,197 @@
+//! The request that a user builds and then sends.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::acquire::{Acquisition, Outcome};
+use super::engine::Session;
+use super::terms::{Options, Terms};
+use super::turn::Wait;
+use super::{Guard, Hold, Owner, telemetry};
+use crate::{Error, ErrorKind, Name, Result, RunError};
+
+/// A lock that is yet to be taken: set its options, then [`acquire`](Self::acquire),
+/// [`try_acquire`](Self::try_acquire) or [`run`](Self::run).
+///
+/// By default it is exclusive, waits without limit, and has a lease of 30 s that is renewed until
+/// release. A bad name or option is reported by those three methods, before anything is taken.
+#[derive(Clone)]
+#[must_use = "nothing is locked until acquire, try_acquire or run is awaited"]
+pub struct Lock {
+    session: Arc<Session>,
+    owner: Option<Owner>,
+    names: Result<Vec<Name>>,
+    options: Options,
+}
+
+impl Lock {
+    pub(super) fn new(
+        session: Arc<Session>,
+        owner: Option<Owner>,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Self {
+        let names = names
+            .into_iter()
+            .map(|name| Name::new(name.as_ref()))
+            .collect();
+        Self {
+            session,
+            owner,
+            names,
+            options: Options::default(),
+        }
+    }
+
+    /// Gives up after this long. With zero, the lock is taken only if it is free.
+    pub fn wait(mut self, limit: Duration) -> Self {
+        self.options.wait = Some(limit);
+        self
+    }
+
+    /// Sets the lease that the watchdog renews, from 100 ms to 30 days.
+    ///
+    /// It is how long a crashed holder blocks the rest, and an outage of two thirds of it can lose
+    /// the lock.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.options.ttl = Some(ttl);
+        self
+    }
+
+    /// Sets a fixed lease, from 100 ms to 30 days, in place of the watchdog.
+    ///
+    /// It runs from the grant, and [`Hold::renew`] restarts it.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.options.lease = Some(lease);
+        self
+    }
+
+    /// Holds together with other shared claims, as a reader. Readers and writers go in arrival order.
+    pub fn shared(mut self) -> Self {
+        self.options.shared = true;
+        self
+    }
+
+    /// Takes one of this many permits. Callers that disagree about the number take turns.
+    pub fn permits(mut self, permits: u32) -> Self {
+        self.options.permits = Some(permits);
+        self
+    }
+
+    /// Keeps the lock taken this long after the grant, even if it is released or its process dies.
+    ///
+    /// With [`try_acquire`](Self::try_acquire), a job that several hosts start at about the same time
+    /// runs once.
+    pub fn at_least(mut self, min_hold: Duration) -> Self {
+        self.options.at_least = min_hold;
+        self
+    }
+
+    /// Loses the lock this long after the grant, so that a hung holder cannot block the rest.
+    pub fn at_most(mut self, max_hold: Duration) -> Self {
+        self.options.at_most = Some(max_hold);
+        self
+    }
+
+    /// Says who holds the lock in [`Client::status`](super::Client::status), in up to 256 bytes.
+    pub fn label(mut self, label: impl AsRef<str>) -> Self {
+        self.options.label = Some(label.as_ref().into());
+        self
+    }
+
+    /// Waits for the lock.
+    ///
+    /// The error is [`TimedOut`](ErrorKind::TimedOut) if it was still busy when the
+    /// [`wait`](Self::wait) ended, and [`Unavailable`](ErrorKind::Unavailable) if the store was then
+    /// not answering; a request under way gets a second to finish. A wait without limit fails once
+    /// the store has not answered for 30 s.
+    ///
+    /// Cancelling this withdraws the claim in the background.
+    pub async fn acquire(self) -> Result<Guard> {
+        let limit = self.options.wait;
+        self.take(Wait::starting_now(limit)).await?.map_err(|busy| {
+            let message = format!("still busy after {:?}", limit.unwrap_or_default());
+            Error::new(ErrorKind::TimedOut, message).about(&busy)
+        })
+    }
+
+    /// Takes the lock if that needs no waiting, whatever [`wait`](Self::wait) says.
+    ///
+    /// It never jumps the queue. An outage is an error, never `None`. Cancelling this withdraws the
+    /// claim in the background.
+    pub async fn try_acquire(self) -> Result<Option<Guard>> {
+        Ok(self.take(Wait::No).await?.ok())
+    }
+
+    /// Waits for the lock, does the work, and releases the lock.
+    ///
+    /// If the lock is lost, the work is dropped at its next `.await`; work that must not stop midway
+    /// uses a guard. The value of finished work is returned even if the release fails. Cancelling
+    /// this drops the work, and then releases the lock in the background.
+    pub async fn run<F: Future>(self, work: impl FnOnce(Hold) -> F) -> Result<F::Output, RunError> {
+        let guard = self.acquire().await.map_err(RunError::NotAcquired)?;
+        let value = {
+            let (mut work, mut lost) = (pin!(work(guard.hold())), pin!(guard.lost()));
+            poll_fn(|cx| match lost.as_mut().poll(cx) {
+                Poll::Ready(error) => Poll::Ready(Err(error)),
+                // The clock is read too: after a stall, the work can wake before the timer fires.
+                Poll::Pending => guard.check().map_or_else(
+                    |error| Poll::Ready(Err(error)),
+                    |()| work.as_mut().poll(cx).map(Ok),
+                ),
+            })
+            .await
+            .map_err(RunError::Interrupted)?
+        };
+        if let Err(error) = guard.release().await {
+            tracing::warn!(%error, "the work finished, but its lock was not released cleanly");
+        }
+        Ok(value)
+    }
+
+    /// The guard, or the name that was busy.
+    async fn take(self, wait: Wait) -> Result<Result<Guard, Name>> {
+        let (names, engine, began) = (self.names?, &self.session.0, Instant::now());
+        let terms = Terms::check(&self.options, engine)
+            .map_err(|error| names.iter().take(1).fold(error, Error::about))?;
+        let span = telemetry::acquire_span(&names, terms.mode);
+        let acquisition = Acquisition {
+            engine,
+            owner: self.owner.as_ref(),
+            terms,
+            wait,
+        };
+        let outcome = acquisition.take_all(&names).instrument(span.clone()).await;
+        span.in_scope(|| telemetry::wait_ended(&outcome, began.elapsed()));
+        Ok(match outcome? {
+            Outcome::Held(taken) => {
+                let locks = taken
+                    .iter()
+                    .map(|one| (one.share.stake.clone(), one.token))
+                    .collect();
+                let mut shares = Vec::with_capacity(taken.len());
+                shares.extend(taken.into_iter().map(|one| one.share));
+                Ok(Guard::new(
+                    shares,
+                    Hold::new(self.session, self.owner, locks),
+                ))
+            }
+            Outcome::Busy(name) => Err(name),
+        })
+    }
+}
+
+impl fmt::Debug for Lock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lock")
+            .field("names", &self.names)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}
