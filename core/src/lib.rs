@@ -10,6 +10,8 @@ mod memory;
 mod mode;
 mod name;
 mod status;
+#[cfg(test)]
+mod tests;
 mod token;
 
 pub use crate::backend::{DistLock, Limits};

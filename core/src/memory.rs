@@ -11,7 +11,7 @@ use crate::backend::{
     Acquired, Claim, Doorbells, Limits, Page, Queue, QueuedClaim, Release, Released, Renewal,
     Renewed, Scope, StoreUrl, async_trait,
 };
-use crate::{DistLock, LockStatus, Name, Result, Token};
+use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 
 /// Locks in this process's memory: the contract in its plainest form, and a store for unit tests.
 ///
@@ -71,6 +71,12 @@ impl MemoryStore {
     /// Opens `memory://`, a new store each time, or `memory://NAME`, which the whole process shares.
     pub fn open(url: &StoreUrl) -> Result<Self> {
         static NAMED: Mutex<BTreeMap<String, MemoryStore>> = Mutex::new(BTreeMap::new());
+        if url.scheme() != "memory" {
+            return Err(Error::invalid(format!(
+                "{}:// is not memory://",
+                url.scheme()
+            )));
+        }
         url.allow_options(&[])?;
         let store = match url.location() {
             "" => Self::new(),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use uuid::Uuid;
 
@@ -69,6 +69,7 @@ struct Terms {
     label: Arc<str>,
     lease: Duration,
     min_hold: Duration,
+    created_at: SystemTime,
     fixed: bool,
     queues: bool,
 }
@@ -91,6 +92,7 @@ impl Claim {
             label,
             lease,
             min_hold: Duration::ZERO,
+            created_at: SystemTime::now(),
             fixed: false,
             queues: true,
         }))
@@ -135,6 +137,12 @@ impl Claim {
     /// Who made it, for people to read.
     pub fn label(&self) -> &str {
         &self.0.label
+    }
+
+    /// When it was made, by the client's wall clock. For stores without a clock to show its age;
+    /// it must decide nothing.
+    pub fn created_at(&self) -> SystemTime {
+        self.0.created_at
     }
 
     /// Whether it waits for its turn when the lock is busy.

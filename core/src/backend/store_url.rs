@@ -47,12 +47,13 @@ impl StoreUrl {
                 .collect(),
             scope: Scope::default(),
         };
-        // An `@` further on means that a `?` or `#` in the password was taken for a separator.
-        let cut_short = !location.contains('@') && location.contains(':') && query.contains('@');
-        if !url.options.iter().all(|(key, _)| is_word(key))
-            || fragment.is_some_and(|fragment| !is_word(fragment))
-            || (cut_short && url.endpoints().is_err())
-        {
+        // Anything else is likely the rest of a password, cut at a `?` or `#`.
+        let mut words = url
+            .options
+            .iter()
+            .map(|(key, _)| key.as_str())
+            .chain(fragment);
+        if !words.all(is_word) {
             return Err(stray_separator());
         }
         if let Some(namespace) = url.option::<String>(NAMESPACE)? {
@@ -98,6 +99,10 @@ impl StoreUrl {
         let Some((unknown, _)) = self.options().find(|(key, _)| !known.contains(key)) else {
             return Ok(());
         };
+        if self.options().any(|(_, value)| value.contains('@')) {
+            // The unknown option may be part of a password, so it is not repeated.
+            return Err(stray_separator());
+        }
         let known = [&[NAMESPACE, TOKEN_BASE], known].concat().join(", ");
         Err(Error::invalid(format!(
             "{}:// has no option {unknown:?}; its options are {known}",

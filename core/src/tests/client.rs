@@ -1,0 +1,227 @@
+//! Behaviour of the client that no store can change, timed exactly under a paused clock.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::backend::{Acquired, Claim, Grant, Release, Released, Renewal, Renewed, async_trait};
+use crate::{
+    Client, DistLock, Error, ErrorKind, Guard, Hold, Listing, Lock, MemoryStore, Owner, Result,
+    RunError,
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The memory store, with the three required methods alone, and faults to switch on.
+#[derive(Default)]
+pub(super) struct Plain {
+    store: MemoryStore,
+    longest_validity: Option<Duration>,
+    silent: AtomicBool,
+    reconnects: AtomicUsize,
+}
+
+impl Plain {
+    async fn reach(&self) -> &MemoryStore {
+        if self.silent.load(SeqCst) {
+            std::future::pending::<()>().await;
+        }
+        &self.store
+    }
+}
+
+#[async_trait]
+impl DistLock for Plain {
+    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+        Ok(
+            match self
+                .reach()
+                .await
+                .acquire(&claim.clone().with_queueing(false))
+                .await?
+            {
+                Acquired::Granted(grant) => Acquired::Granted(Grant::new(
+                    grant.token,
+                    self.longest_validity.unwrap_or(grant.validity),
+                )),
+                other => other,
+            },
+        )
+    }
+
+    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+        let renewed = self.reach().await.renew(renewal).await?;
+        Ok(self
+            .longest_validity
+            .filter(|_| renewed != Renewed::Gone)
+            .map_or(renewed, Renewed::ValidFor))
+    }
+
+    async fn release(&self, release: &Release) -> Result<Released> {
+        self.reach().await.release(release).await
+    }
+
+    fn reconnect(&self) {
+        self.reconnects.fetch_add(1, SeqCst);
+    }
+}
+
+fn client_on(store: Plain) -> (Client, Arc<Plain>) {
+    let store = Arc::new(store);
+    (Client::builder(store.clone()).build().unwrap(), store)
+}
+
+#[test]
+fn handles_and_futures_cross_threads() {
+    fn shareable<T: Send + Sync + 'static>(_: Option<T>) {}
+    fn spawnable(_: impl Future + Send + 'static) {}
+    shareable(None::<(Client, Guard, Hold, Lock, Owner, Listing, Error, RunError)>);
+
+    let client = Client::new(MemoryStore::new()).unwrap();
+    spawnable(
+        client
+            .lock("a")
+            .run(|hold| async move { hold.lost().await }),
+    );
+    spawnable(async move {
+        let guard = client.lock("a").acquire().await?;
+        guard.renew().await?;
+        guard.release().await?;
+        client.list("").next_page().await?;
+        client.force_release("a", None).await?;
+        client.shutdown().await
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_watchdog_follows_a_paused_clock() -> Result<()> {
+    let client = Client::new(MemoryStore::new())?;
+    let guard = client.lock("a").acquire().await?;
+    sleep(3600 * SECOND).await;
+    assert!(guard.valid_for() > 19 * SECOND);
+    assert!(client.lock("a").try_acquire().await?.is_none());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fixed_lease_longer_than_the_store_grants_is_kept_up_and_then_released() -> Result<()> {
+    let (client, store) = client_on(Plain {
+        longest_validity: Some(4 * SECOND),
+        ..Plain::default()
+    });
+    let began = Instant::now();
+    let guard = client.lock("a").lease(60 * SECOND).acquire().await?;
+    assert!(guard.valid_for() < 4 * SECOND);
+    guard.lost().await;
+    assert!((59 * SECOND..60 * SECOND).contains(&began.elapsed()));
+    sleep(SECOND).await;
+    assert!(store.store.list("", None).await?.locks.is_empty());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_without_limit_reports_a_long_outage() {
+    let (client, _) = client_on(Plain {
+        silent: true.into(),
+        ..Plain::default()
+    });
+    let began = Instant::now();
+    let error = client.lock("a").acquire().await.unwrap_err();
+    assert_eq!(
+        (error.kind(), error.name(), began.elapsed()),
+        (ErrorKind::Unavailable, Some("a"), 30 * SECOND)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_time_out_together_reconnect_once() {
+    let (client, store) = client_on(Plain {
+        silent: true.into(),
+        ..Plain::default()
+    });
+    let tries = (0..100).map(|number| client.lock(number.to_string()).wait(SECOND).acquire());
+    assert!(
+        futures_util::future::join_all(tries)
+            .await
+            .iter()
+            .all(Result::is_err)
+    );
+    assert_eq!(store.reconnects.load(SeqCst), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_warning_comes_before_the_loss() -> Result<()> {
+    let (client, store) = client_on(Plain::default());
+    let guard = client.lock("a").acquire().await?;
+    store.silent.store(true, SeqCst);
+    guard.expiring(5 * SECOND).await;
+    assert_eq!(guard.valid_for(), 5 * SECOND);
+    assert_eq!(guard.lost().await.kind(), ErrorKind::Lost);
+    assert!(!store.store.list("", None).await?.locks.is_empty());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn finished_work_keeps_its_value_when_the_release_fails() {
+    let (client, store) = client_on(Plain::default());
+    let work = |_| async {
+        store.silent.store(true, SeqCst);
+        7
+    };
+    assert_eq!(client.lock("a").run(work).await.unwrap(), 7);
+    assert_eq!(
+        client.shutdown().await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_store_lacks_is_refused() {
+    let (client, _) = client_on(Plain::default());
+    for lock in [
+        client.lock("a").shared(),
+        client.lock("a").permits(2),
+        client.lock("a").at_least(SECOND),
+    ] {
+        assert_eq!(
+            lock.acquire().await.unwrap_err().kind(),
+            ErrorKind::Unsupported
+        );
+    }
+    assert_eq!(
+        client.status("a").await.unwrap_err().kind(),
+        ErrorKind::Unsupported
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn joined_acquisitions_of_one_owner_both_get_in() -> Result<()> {
+    let client = Client::new(MemoryStore::new())?;
+    let _other = client.lock("a").lease(SECOND).acquire().await?;
+    let me = client.owner();
+    let (first, second) = tokio::try_join!(me.lock("a").acquire(), me.lock("a").acquire())?;
+    assert_eq!((second.token(), second.hold_count()), (first.token(), 2));
+    Ok(())
+}
+
+#[test]
+fn a_thread_that_drops_a_guard_ends_only_after_the_release() {
+    let store = MemoryStore::new();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
+    let guard = runtime
+        .block_on(Client::new(store.clone()).unwrap().lock("a").acquire())
+        .unwrap();
+    std::thread::spawn(|| drop(guard)).join().unwrap();
+    assert!(
+        runtime
+            .block_on(store.list("", None))
+            .unwrap()
+            .locks
+            .is_empty()
+    );
+}

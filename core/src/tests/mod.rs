@@ -1,0 +1,8 @@
+//! Tests of core alone. What every store must do is in the conformance suite.
+
+mod batcher;
+mod client;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod simulation;
+mod store_url;

@@ -1,0 +1,129 @@
+use fastrand::Rng;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::backend::StoreUrl;
+use crate::{ErrorKind, Result};
+
+fn awkward_text(rng: &mut Rng) -> String {
+    let alphabet: Vec<char> = "ab19:/?#@&=+,%[] .é锁".chars().collect();
+    (0..rng.usize(1..8))
+        .map(|_| *rng.choice(&alphabet).unwrap())
+        .collect()
+}
+
+fn encoded(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+fn error_of(text: &str) -> String {
+    let error = StoreUrl::parse(text)
+        .and_then(|url| url.endpoints().and(url.allow_options(&["pool_size"])))
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    error.to_string()
+}
+
+#[test]
+fn encoded_parts_come_back_as_they_were() -> Result<()> {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..2000 {
+        let [user, password, namespace, value] = [(); 4].map(|()| awkward_text(&mut rng));
+        let hosts: Vec<_> = (0..rng.usize(1..4))
+            .map(|_| {
+                (
+                    rng.choice(["db", "127.0.0.1", "[::1]"]).unwrap(),
+                    rng.bool().then(|| rng.u16(1..)),
+                )
+            })
+            .collect();
+        let list: Vec<_> = hosts
+            .iter()
+            .map(|(host, port)| port.map_or(host.to_string(), |port| format!("{host}:{port}")))
+            .collect();
+        let base = rng.i64(0..);
+        let [u, p, n, v] = [&user, &password, &namespace, &value].map(|text| encoded(text));
+        let url = StoreUrl::parse(&format!(
+            "X://{u}:{p}@{}/0?namespace={n}&k={v}&token_base={base}",
+            list.join(",")
+        ))?;
+
+        assert_eq!(
+            (
+                url.scheme(),
+                url.scope().namespace(),
+                url.scope().token_base()
+            ),
+            ("x", Some(&*namespace), base)
+        );
+        assert_eq!(url.options().collect::<Vec<_>>(), [("k", &*value)]);
+        let endpoints = url.endpoints()?;
+        assert_eq!(
+            endpoints
+                .iter()
+                .map(|it| (it.host(), it.port()))
+                .collect::<Vec<_>>(),
+            hosts
+        );
+        for endpoint in endpoints {
+            assert_eq!(
+                (endpoint.user(), endpoint.password()),
+                (Some(user.clone()), Some(password.clone()))
+            );
+            assert_eq!(endpoint.path(), "0");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_password_typed_without_encoding_is_never_shown() {
+    let mut rng = Rng::with_seed(2);
+    for _ in 0..5000 {
+        let text = format!(
+            "x://me:{}secret{}@db:1/0?k=v",
+            awkward_text(&mut rng),
+            awkward_text(&mut rng)
+        );
+        let shown = StoreUrl::parse(&text).and_then(|url| {
+            url.allow_options(&["k"])
+                .and(url.endpoints())
+                .map(|all| (url, all))
+        });
+        assert!(
+            !format!("{shown:?}").contains("secret"),
+            "{text} gave {shown:?}"
+        );
+    }
+}
+
+#[test]
+fn common_spellings_work() -> Result<()> {
+    let url = StoreUrl::parse(" redis://:p@ss@a:1, b:2/?namespace=team/app&\n")?;
+    let endpoints = url.endpoints()?;
+    assert_eq!((endpoints[1].host(), endpoints[1].user()), ("b", None));
+    assert_eq!(endpoints[1].password().as_deref(), Some("p@ss"));
+    assert_eq!(url.scope().namespace(), Some("team/app"));
+    assert_eq!(
+        StoreUrl::parse("sqlite:///my files/a@b.db?namespace=x")?.location(),
+        "/my files/a@b.db"
+    );
+    Ok(())
+}
+
+#[test]
+fn mistakes_are_named() {
+    for (text, cause) in [
+        ("localhost:6379", "starts with a scheme"),
+        ("x://", "lacks a host"),
+        ("x://a,", "lacks a host"),
+        ("x://a:99999", "invalid port"),
+        ("x://a?namspace=b", "namespace, token_base, pool_size"),
+        ("x://a?namespace=", "cannot be empty"),
+        ("x://a?namespace=b&namespace=c", "given twice"),
+        ("x://a?token_base=-1", "from 0"),
+        ("x://a?token_base=many", "token_base"),
+        ("x://me:pass/word@a", "%2F"),
+    ] {
+        assert!(error_of(text).contains(cause), "{text}: {}", error_of(text));
+    }
+}
