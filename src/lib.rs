@@ -1,5 +1,7 @@
 //! A distributed lock.
 
+#[cfg(feature = "blocking")]
+pub mod blocking;
 mod connect;
 
 pub use distlock_core::*;

@@ -1,0 +1,136 @@
+//! `connect` and the blocking client.
+
+use distlock::{ErrorKind, Result};
+
+#[tokio::test]
+async fn a_named_memory_store_is_shared_and_a_plain_one_is_not() -> Result<()> {
+    for (url, shared) in [("memory://", false), ("MEMORY://facade", true)] {
+        let _guard = distlock::connect(url).await?.lock("a").acquire().await?;
+        let second = distlock::connect(url)
+            .await?
+            .lock("a")
+            .try_acquire()
+            .await?;
+        assert_eq!(second.is_none(), shared, "{url}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unknown_scheme_is_invalid() {
+    for url in [
+        "postgres://me:secret@localhost",
+        "memory+cluster://",
+        "redis+ring://me:secret@127.0.0.1:1",
+    ] {
+        let error = distlock::connect(url).await.unwrap_err();
+        let compiled_out = url.starts_with("redis") && !cfg!(feature = "redis");
+        let expected = if compiled_out {
+            ErrorKind::Unsupported
+        } else {
+            ErrorKind::Invalid
+        };
+        assert_eq!(error.kind(), expected, "{url}");
+        assert!(!format!("{error:?}").contains("secret"));
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_is_compiled_out_names_its_feature() {
+    for (scheme, feature, enabled) in [
+        ("valkey", "redis", cfg!(feature = "redis")),
+        ("redis+sentinel", "redis", cfg!(feature = "redis")),
+        ("mariadb", "mysql", cfg!(feature = "mysql")),
+        ("etcds", "etcd", cfg!(feature = "etcd")),
+        ("sqlite", "sqlite", cfg!(feature = "sqlite")),
+        ("zookeeper", "zookeeper", cfg!(feature = "zookeeper")),
+    ] {
+        // A backend that is there refuses the option before it dials.
+        let error = distlock::connect(format!("{scheme}://127.0.0.1:1/x?typo=1"))
+            .await
+            .unwrap_err();
+        let (kind, words) = match enabled {
+            true => (ErrorKind::Invalid, "typo"),
+            false => (ErrorKind::Unsupported, &*format!("the {feature:?} feature")),
+        };
+        assert!(
+            error.kind() == kind && error.to_string().contains(words),
+            "{scheme}: {error}"
+        );
+    }
+}
+
+#[cfg(feature = "blocking")]
+mod blocking {
+    use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+    use std::thread;
+    use std::time::Duration;
+
+    use distlock::blocking::{Hold, connect};
+    use distlock::{ErrorKind, Result};
+
+    #[test]
+    fn threads_take_turns_with_rising_tokens() -> Result<()> {
+        let locks = connect("memory://")?;
+        let (counter, last_token) = (AtomicI64::new(0), AtomicI64::new(0));
+        let increment = |hold: &Hold| {
+            let read = counter.load(SeqCst);
+            thread::yield_now();
+            counter.store(read + 1, SeqCst);
+            assert!(last_token.swap(hold.token().get(), SeqCst) < hold.token().get());
+        };
+        thread::scope(|threads| {
+            for _ in 0..8 {
+                threads
+                    .spawn(|| (0..25).for_each(|_| locks.lock("counter").run(increment).unwrap()));
+            }
+        });
+        assert_eq!(counter.into_inner(), 200);
+        Ok(())
+    }
+
+    #[test]
+    fn a_sleeping_thread_keeps_a_renewed_lock_and_loses_a_fixed_one() -> Result<()> {
+        let locks = connect("memory://")?;
+        let renewed = locks.lock("a").ttl(Duration::from_secs(1)).acquire()?;
+        let fixed = locks.lock("b").lease(Duration::from_secs(3)).acquire()?;
+        assert_eq!(fixed.lost().kind(), ErrorKind::Lost);
+        assert_eq!(renewed.owner().lock("a").acquire()?.hold_count(), 2);
+        assert!(locks.lock("a").try_acquire()?.is_none());
+        renewed.release()
+    }
+
+    #[test]
+    fn a_stuck_holder_is_found_and_evicted() -> Result<()> {
+        let locks = connect("memory://")?;
+        let guard = locks
+            .lock_all(["job/1", "job/2", "other"])
+            .shared()
+            .label("stuck")
+            .acquire()?;
+        assert_eq!(locks.list("job/").collect::<Result<Vec<_>>>()?.len(), 2);
+        assert_eq!(
+            locks.status("job/1")?.holders[0].label.as_deref(),
+            Some("stuck")
+        );
+        assert_eq!(locks.force_release("job/1", Some(guard.token()))?.len(), 1);
+        assert_eq!(guard.renew().unwrap_err().kind(), ErrorKind::Lost);
+        locks.shutdown()
+    }
+
+    #[tokio::test]
+    async fn the_last_guard_can_be_dropped_inside_a_runtime() -> Result<()> {
+        let url = "memory://dropped-in-a-runtime";
+        let guard = thread::spawn(move || connect(url)?.lock("a").acquire())
+            .join()
+            .unwrap()?;
+        drop(guard);
+        distlock::connect(url)
+            .await?
+            .lock("a")
+            .wait(Duration::from_secs(10))
+            .acquire()
+            .await
+            .map(drop)
+    }
+}
