@@ -18,6 +18,10 @@ pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
     let url = StoreUrl::parse(url.as_ref())?;
     match feature_for(url.scheme())? {
         "memory" => Ok(Arc::new(MemoryStore::open(&url)?)),
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => Ok(Arc::new(
+            distlock_zookeeper::ZooKeeperStore::connect(&url).await?,
+        )),
         feature => Err(Error::unsupported(format!(
             "{}:// needs the {feature:?} feature of distlock, which this build lacks",
             url.scheme()

@@ -1,0 +1,141 @@
+//! Making a claim's node, and finding it again after a lost reply.
+
+use distlock_core::backend::{Claim, holders};
+use distlock_core::{Error, Result, Token};
+use zookeeper_client::{Acls, CreateMode, Error as ZkError};
+
+use crate::connection::Connection;
+use crate::entry::Site;
+use crate::error::{found, translate};
+use crate::layout::{ClaimNode, Record, SEQUENCE_DIGITS};
+use crate::writer::Write;
+
+/// A step is repeated only if someone else made or deleted the lock's node meanwhile.
+const MAX_STEPS: usize = 12;
+
+/// A claim's node.
+pub(crate) struct Node {
+    pub(crate) path: String,
+    pub(crate) token: Token,
+}
+
+impl Node {
+    fn new(path: String, czxid: i64) -> Self {
+        Self {
+            path,
+            token: Token::new(czxid),
+        }
+    }
+
+    /// The lock's path, and this node's name in it.
+    pub(crate) fn split(&self) -> (&str, &str) {
+        self.path.rsplit_once('/').unwrap_or_default()
+    }
+}
+
+pub(crate) enum Joined {
+    /// The lock was free, and the claim holds it.
+    First(Node),
+    /// The claim is last in a queue that it has yet to read.
+    Last(Node),
+    /// The claim does not queue, and would have to.
+    Busy,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    CreateLock,
+    ReplaceLock,
+    Append,
+}
+
+pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) -> Result<Joined> {
+    let client = &connection.client;
+    let acls = Acls::new(&site.pool.options.acls);
+    let lock = site.layout.lock(claim.name());
+    let prefix = site.layout.claim_prefix(claim);
+    let record = Record::encode(claim, 1, client.session_timeout());
+
+    // A claim that does not queue starts with a write, so it never reads "busy" from the past.
+    let mut step = match site.vacancies.take(claim.name()) {
+        Some(seen) if claim.queues() && (seen.crowded || !seen.own_node) => Step::Append,
+        Some(seen) if seen.own_node => Step::ReplaceLock,
+        _ => Step::CreateLock,
+    };
+    let mut may_create_lock = true;
+    for _ in 0..MAX_STEPS {
+        if step == Step::Append {
+            if !claim.queues() && is_busy(connection, &lock, claim).await? {
+                return Ok(Joined::Busy);
+            }
+            let mode = CreateMode::EphemeralSequential.with_acls(acls);
+            match found(connection.ask(client.create(&prefix, &record, &mode)).await)? {
+                Some((stat, sequence)) => {
+                    let path = format!("{prefix}{:0SEQUENCE_DIGITS$}", sequence.into_i64());
+                    return Ok(Joined::Last(Node::new(path, stat.czxid)));
+                }
+                None if may_create_lock => step = Step::CreateLock,
+                None => return Err(translate(ZkError::NoAuth)),
+            }
+        }
+        let first = Write::First {
+            lock: lock.clone(),
+            replace: step == Step::ReplaceLock,
+            prefix: prefix.clone(),
+            record: record.clone(),
+        };
+        step = match connection.write(first).await {
+            Ok(written) => return Ok(Joined::First(Node::new(written.path, written.zxid))),
+            Err(ZkError::NodeExists | ZkError::NotEmpty | ZkError::BadVersion) => Step::Append,
+            // An account may have rights on one lock alone.
+            Err(ZkError::NoAuth) => {
+                may_create_lock = step == Step::ReplaceLock;
+                Step::Append
+            }
+            Err(ZkError::NoNode) if step == Step::ReplaceLock => Step::CreateLock,
+            Err(ZkError::NoNode) => {
+                let mode = CreateMode::Container.with_acls(acls);
+                found(
+                    connection
+                        .ask(client.mkdir(site.layout.base(), &mode))
+                        .await,
+                )?;
+                Step::CreateLock
+            }
+            Err(error) => return Err(translate(error)),
+        };
+    }
+    Err(Error::unavailable("the lock's node keeps coming and going"))
+}
+
+/// Asked before a node is made, because even a short-lived one would make the lock busy for others.
+async fn is_busy(connection: &Connection, lock: &str, claim: &Claim) -> Result<bool> {
+    let children = connection.ask(connection.client.list_children(lock)).await;
+    let children = found(children)?.unwrap_or_default();
+    let queue = ClaimNode::queue(&children);
+    queue.iter().try_for_each(ClaimNode::check_version)?;
+    let modes = queue.iter().map(|node| node.mode).chain([claim.mode()]);
+    Ok(holders(modes) <= queue.len())
+}
+
+/// The node that an unanswered [`join`] made, if it made one.
+pub(crate) async fn find(
+    site: &Site,
+    connection: &Connection,
+    claim: &Claim,
+) -> Result<Option<Node>> {
+    let client = &connection.client;
+    let lock = site.layout.lock(claim.name());
+    let prefix = site.layout.claim_prefix(claim);
+    let children = found(connection.ask(client.list_children(&lock)).await)?;
+    let name = &prefix[lock.len() + 1..];
+    for child in children.iter().flatten().filter(|it| it.starts_with(name)) {
+        let path = format!("{lock}/{child}");
+        let stat = found(connection.ask(client.check_stat(&path)).await)?.flatten();
+        // The same claim may have left a node in a session that has yet to expire.
+        if let Some(stat) = stat.filter(|stat| stat.ephemeral_owner == client.session_id().0) {
+            return Ok(Some(Node::new(path, stat.czxid)));
+        }
+    }
+    Ok(None)
+}
