@@ -1,0 +1,184 @@
+//! A deployment that starts on first use.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use tokio::process::Command;
+use tokio::sync::OnceCell;
+
+use crate::Setup;
+use crate::address::Address;
+use crate::deployment::Deployment;
+use crate::host::{RUNTIME, in_background};
+
+/// One deployment of a [`Setup`], and the [`Fixture`](crate::Fixture) for it.
+///
+/// Its servers start on first use, from any thread or runtime. They go when it is dropped or the
+/// process ends, however it ends.
+pub struct Testbed {
+    setup: Setup,
+    args: Vec<String>,
+    url_options: Vec<String>,
+    /// A failed start is kept too, so that a hundred cases do not each wait for it again.
+    started: Arc<OnceCell<Result<Arc<Deployment>>>>,
+}
+
+impl Testbed {
+    /// Starts nothing yet.
+    pub fn new(setup: Setup) -> Self {
+        Self {
+            setup,
+            args: Vec::new(),
+            url_options: Vec::new(),
+            started: Arc::default(),
+        }
+    }
+
+    /// Adds to the command line of every server that stores data, after the testbed's own flags.
+    ///
+    /// For ZooKeeper, what starts with `-` goes to the JVM and the rest are lines of `zoo.cfg`.
+    #[must_use]
+    pub fn with_args(mut self, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Adds an option, such as `min_replicas=1`, to every URL.
+    #[must_use]
+    pub fn with_url_option(mut self, option: impl Into<String>) -> Self {
+        self.url_options.push(option.into());
+        self
+    }
+
+    /// What this is a deployment of.
+    pub fn setup(&self) -> Setup {
+        self.setup
+    }
+
+    /// A URL for the store, with its `namespace=` option set.
+    pub async fn url(&self, namespace: &str) -> Result<String> {
+        Ok(self.render(self.address().await?, namespace))
+    }
+
+    /// A URL for the store, without a namespace.
+    pub async fn bare_url(&self) -> Result<String> {
+        Ok(self
+            .address()
+            .await?
+            .with_options(self.url_options.clone())
+            .to_string())
+    }
+
+    /// The endpoints that the URL names.
+    pub async fn endpoints(&self) -> Result<Vec<SocketAddr>> {
+        Ok(self.address().await?.endpoints)
+    }
+
+    /// Runs the store's own client as an administrator, and returns what it prints.
+    ///
+    /// That is `redis-cli`, `mysql` in batch mode (pass `-e` and the SQL), `etcdctl`, or
+    /// ZooKeeper's shell, which does not log in and ignores the chroot.
+    pub async fn cli(&self, args: &[&str]) -> Result<String> {
+        self.deployment().await?.store.administer(args).await
+    }
+
+    /// The client of [`cli`](Self::cli), for a long run. Add its arguments and pipes.
+    ///
+    /// It hears `SIGTERM` and `SIGINT`. After `SIGKILL` its container stays until the servers go.
+    pub async fn cli_command(&self) -> Result<Command> {
+        let deployment = self.deployment().await?;
+        deployment.site.tool(&deployment.store.cli().await?)
+    }
+
+    /// How many servers there are. Nodes are numbered from 0.
+    pub fn node_count(&self) -> usize {
+        self.setup.node_count()
+    }
+
+    /// The node that orders this lock's writes, once there is one.
+    pub async fn leader(&self, namespace: &str, name: &str) -> Result<usize> {
+        let (namespace, name) = (namespace.to_owned(), name.to_owned());
+        self.with(|it| async move { it.leader(&namespace, &name).await })
+            .await
+    }
+
+    /// Kills a node, as a crash does.
+    pub async fn kill(&self, node: usize) -> Result<()> {
+        self.with(move |it| async move { it.node(node)?.kill().await })
+            .await
+    }
+
+    /// Starts a killed node with its data. Returns before it serves: [`heal`](Self::heal) waits.
+    pub async fn start(&self, node: usize) -> Result<()> {
+        self.with(move |it| async move { it.node(node)?.start().await })
+            .await
+    }
+
+    /// Freezes a node, with its connections open.
+    pub async fn pause(&self, node: usize) -> Result<()> {
+        self.with(move |it| async move { it.node(node)?.set_paused(true).await })
+            .await
+    }
+
+    /// Lets a paused node run again.
+    pub async fn resume(&self, node: usize) -> Result<()> {
+        self.with(move |it| async move { it.node(node)?.set_paused(false).await })
+            .await
+    }
+
+    /// Cuts one of the [`isolable_nodes`](Setup::isolable_nodes) off from its peers until
+    /// [`heal`](Self::heal). Clients still reach it.
+    pub async fn isolate(&self, node: usize) -> Result<()> {
+        self.with(move |it| async move { it.isolate(node).await })
+            .await
+    }
+
+    /// Undoes every kill, pause and isolation, and waits until every node has rejoined.
+    pub async fn heal(&self) -> Result<()> {
+        self.with(|it| async move { it.heal().await }).await
+    }
+
+    pub(crate) async fn address(&self) -> Result<Address> {
+        Ok(self.deployment().await?.store.address())
+    }
+
+    pub(crate) fn render(&self, address: Address, namespace: &str) -> String {
+        let namespace = vec![format!("namespace={namespace}")];
+        address
+            .with_options(self.url_options.clone())
+            .with_options(namespace)
+            .to_string()
+    }
+
+    /// Acts on the servers from the runtime that owns their containers.
+    pub(crate) async fn with<T, F>(&self, act: impl FnOnce(Arc<Deployment>) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        in_background(act(self.deployment().await?)).await
+    }
+
+    pub(crate) async fn deployment(&self) -> Result<Arc<Deployment>> {
+        let (setup, args, started) = (self.setup, self.args.clone(), self.started.clone());
+        in_background(async move {
+            let start = || async { Deployment::start(setup, &args).await.map(Arc::new) };
+            match started.get_or_init(start).await {
+                Ok(deployment) => Ok(deployment.clone()),
+                Err(cause) => Err(anyhow!("{setup} did not start: {cause:#}")),
+            }
+        })
+        .await
+    }
+}
+
+impl Drop for Testbed {
+    fn drop(&mut self) {
+        // Dropping a container blocks, and needs a runtime.
+        if self.started.initialized() {
+            let started = std::mem::take(&mut self.started);
+            RUNTIME.spawn_blocking(move || drop(started));
+        }
+    }
+}
