@@ -98,6 +98,13 @@ impl Claim {
         }))
     }
 
+    /// Sets [`name`](Self::name), for a store that wraps another and renames its locks.
+    #[must_use]
+    pub fn with_name(mut self, name: Name) -> Self {
+        Arc::make_mut(&mut self.0).name = name;
+        self
+    }
+
     /// Sets [`queues`](Self::queues).
     #[must_use]
     pub fn with_queueing(mut self, queues: bool) -> Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::pace::{Backoff, LEAST_PATIENCE, patience};
+use super::pace::{Backoff, LEAST_PATIENCE, MOST_PATIENCE, patience};
 use super::telemetry;
 use crate::{DistLock, Error, ErrorKind, Result};
 
@@ -58,7 +58,7 @@ impl Channel {
                 }
                 Ok(Err(error)) => error,
                 Err(_) => {
-                    patience *= 2;
+                    patience = (patience * 2).min(MOST_PATIENCE);
                     // A try that the deadline cut short says less than the failure before it.
                     let earlier = last_failure
                         .take()

@@ -105,6 +105,11 @@ impl Engine {
         if !self.ledger.remove(stake) {
             return;
         }
+        let echoes = if stake.may_leave_ghost() {
+            &ECHOES[..]
+        } else {
+            &[]
+        };
         let (engine, stake) = (self.clone(), stake.clone());
         self.watchdog.spawn(async move {
             let until_expired = stake.claim.granted_lease() + engine.limits.slack;
@@ -113,11 +118,6 @@ impl Engine {
                 tracing::warn!(%error, "cannot release; the claim is left to expire");
                 return pending.fail(error);
             }
-            let echoes = if stake.may_leave_ghost() {
-                &ECHOES[..]
-            } else {
-                &[]
-            };
             for &pause in echoes {
                 sleep(pause).await;
                 if release().await.is_err() {

@@ -7,6 +7,9 @@ use tokio::time::Instant;
 /// A request that has gone unanswered this long casts doubt on its connection.
 pub(super) const LEAST_PATIENCE: Duration = Duration::from_millis(400);
 
+/// Each try that goes unanswered doubles the time given to the next, up to this.
+pub(super) const MOST_PATIENCE: Duration = Duration::from_secs(8);
+
 /// How much of a lease a guard leaves unused, for clocks that run at different rates and for timers
 /// that fire late.
 pub(super) fn drift_margin(lease: Duration) -> Duration {

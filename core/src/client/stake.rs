@@ -290,7 +290,11 @@ impl Stake {
     pub(super) fn due(&self) -> Option<Instant> {
         let state = self.state();
         // A holder that has lost its lock gets the margin to stop in, before the next is let in.
-        let removal = state.valid_until + drift_margin(self.claim.waiting_lease());
+        let lease = match state.max_hold_ends == Some(state.valid_until) {
+            true => self.claim.waiting_lease(),
+            false => self.claim.lease(),
+        };
+        let removal = state.valid_until + drift_margin(lease);
         match state.ending {
             _ if state.granted.is_none() || state.hold_count == 0 => None,
             None => Some(

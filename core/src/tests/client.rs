@@ -122,6 +122,16 @@ async fn a_fixed_lease_longer_than_the_store_grants_is_kept_up_and_then_released
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_long_fixed_lease_keeps_others_out_to_its_very_end() -> Result<()> {
+    let client = Client::new(MemoryStore::new())?;
+    let began = Instant::now();
+    let _first = client.lock("a").lease(3600 * SECOND).acquire().await?;
+    let _second = client.lock("a").acquire().await?;
+    assert_eq!(began.elapsed(), 3600 * SECOND);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_wait_without_limit_reports_a_long_outage() {
     let (client, _) = client_on(Plain {
         silent: true.into(),
