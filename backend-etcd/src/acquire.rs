@@ -1,0 +1,193 @@
+//! Adds a claim to its lock's queue, or keeps it there, and finds out where it stands.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use distlock_core::backend::{Acquired, Grant, Place, holders};
+use distlock_core::{Mode, Result, Token};
+use etcd_client::{TxnOp, TxnOpResponse};
+
+use crate::batch::Write;
+use crate::connection::Connection;
+use crate::error::bad_reply;
+use crate::layout::{Entry, Snapshot};
+use crate::lease::{Lease, Term};
+use crate::line::Spot;
+use crate::txn::ClaimKey;
+use crate::wake::{Interest, Waits};
+
+/// One call of `acquire`.
+pub(crate) struct Attempt<'a> {
+    pub(crate) connection: &'a Connection,
+    pub(crate) waits: &'a Waits,
+    pub(crate) own: ClaimKey<'a>,
+    pub(crate) start: Instant,
+}
+
+impl Attempt<'_> {
+    pub(crate) async fn run(&self) -> Result<Acquired> {
+        let (claim, key) = (self.own.claim, &self.own.key);
+        let known = self.waits.peek(claim.name(), |line| {
+            (line.has(key), line.blockers(key, claim.mode()))
+        });
+        // A claim thought to be stored is only extended, which many can do in one transaction.
+        let (mut seems_stored, blockers) = known.unwrap_or_default();
+        let term = if seems_stored {
+            Term::renewing
+        } else {
+            Term::opening
+        };
+        let lease = self.lease(term(claim, self.first_length())).await?;
+
+        if let Some(blockers) = blockers.filter(|_| claim.queues())
+            && let Some(place) = self.wait_behind(&blockers, seems_stored, lease).await?
+        {
+            return Ok(place);
+        }
+
+        let mut room_before = (claim.mode() == Mode::Shared).then_some(i64::MAX);
+        loop {
+            let create = match seems_stored {
+                true => None,
+                false => Some(self.create(lease, room_before).await?),
+            };
+            let snapshot = self.write_and_read(self.enter(create, lease)).await?;
+            if let Some(index) = snapshot.entries.iter().position(|entry| entry.key == *key) {
+                return self.standing(&snapshot, index, lease).await;
+            }
+            seems_stored = false;
+            if !claim.queues() {
+                room_before = room_for(claim.mode(), &snapshot);
+                if room_before.is_none() {
+                    return Ok(Acquired::Busy);
+                }
+            }
+        }
+    }
+
+    /// Queues without reading a long queue, if a few claims in it show that this one must wait.
+    async fn wait_behind(
+        &self,
+        blockers: &[Spot],
+        seems_stored: bool,
+        lease: Lease,
+    ) -> Result<Option<Acquired>> {
+        let interest = self.waits.interest_in(self.own.claim.name());
+        let mut write = self.enter((!seems_stored).then(|| self.own.create(lease)), lease);
+        write.op = self.own.behind(blockers, write.op);
+        let written = self
+            .connection
+            .write(self.own.prefix.clone(), write)
+            .await?;
+        let TxnOpResponse::Txn(written) = written else {
+            return Err(bad_reply());
+        };
+        let stored = match written.op_responses().pop() {
+            Some(TxnOpResponse::Get(mut own)) => own.take_kvs().pop(),
+            _ => None,
+        };
+        match stored.map(Entry::read).transpose()? {
+            // After a lost reply, the claim may turn out to be older than its blockers.
+            Some(entry) if blockers.iter().all(|spot| spot.token < entry.token) => {
+                self.wait(interest, &entry, lease).await.map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    async fn standing(&self, snapshot: &Snapshot, index: usize, lease: Lease) -> Result<Acquired> {
+        let (claim, entry) = (self.own.claim, &snapshot.entries[index]);
+        if entry.is_released() {
+            return Ok(Acquired::Busy);
+        }
+        if index >= holders(snapshot.modes()) {
+            let interest = self.waits.interest_in(claim.name());
+            self.waits.learn(claim.name(), snapshot);
+            return self.wait(interest, entry, lease).await;
+        }
+        let lease = self.holding_lease(lease).await?;
+        if entry.lease < lease.id {
+            let snapshot = self.write_and_read(self.enter(None, lease)).await?;
+            let is_kept = |now: &Entry| now.key == entry.key && now.token == entry.token;
+            if !snapshot.entries.iter().any(is_kept) {
+                return Box::pin(self.run()).await;
+            }
+        }
+        let grant = Grant::new(Token::new(entry.token), lease.left_at(self.start));
+        Ok(Acquired::Granted(grant))
+    }
+
+    async fn wait(&self, interest: Interest, entry: &Entry, lease: Lease) -> Result<Acquired> {
+        interest.follow(self.connection, &self.own.prefix).await?;
+        let turn = interest.into_turn(self.own.claim, entry.into());
+        let place = Place::new(Token::new(entry.token), lease.left_at(self.start));
+        Ok(Acquired::Queued(place.woken_by(turn)))
+    }
+
+    /// Creates a claim that does not queue only where it holds, so that it never delays another.
+    async fn create(&self, lease: Lease, room_before: Option<i64>) -> Result<TxnOp> {
+        let own = &self.own;
+        if !own.claim.queues() {
+            let among_peers = room_before.map(|revision| own.create_among_peers(lease, revision));
+            return Ok(own.create_if_free(lease, among_peers));
+        }
+        let holding = self.holding_lease(lease).await?;
+        Ok(if holding.id == lease.id {
+            own.create(lease)
+        } else {
+            own.create_if_free(holding, Some(own.create(lease)))
+        })
+    }
+
+    fn enter(&self, create: Option<TxnOp>, lease: Lease) -> Write {
+        Write {
+            key: self.own.key.clone(),
+            may_create: create.is_some(),
+            op: match create {
+                Some(create) => self.own.create_or_extend(create, lease),
+                None => self.own.extend(lease),
+            },
+        }
+    }
+
+    async fn write_and_read(&self, write: Write) -> Result<Arc<Snapshot>> {
+        let prefix = self.own.prefix.clone();
+        let snapshot = self.connection.read(prefix, Some(write)).await?;
+        self.waits.learn(self.own.claim.name(), &snapshot);
+        Ok(snapshot)
+    }
+
+    /// How long the claim must live before it is known whether it holds.
+    fn first_length(&self) -> Duration {
+        let claim = self.own.claim;
+        if claim.queues() {
+            claim.waiting_lease()
+        } else {
+            claim.granted_lease()
+        }
+    }
+
+    async fn holding_lease(&self, first: Lease) -> Result<Lease> {
+        let claim = self.own.claim;
+        if claim.granted_lease() == self.first_length() {
+            return Ok(first);
+        }
+        self.lease(Term::opening(claim, claim.granted_lease()))
+            .await
+    }
+
+    async fn lease(&self, term: Term) -> Result<Lease> {
+        self.connection.leases.get(term, self.start).await
+    }
+}
+
+/// If a new claim would hold, a revision before which others of its mode cannot fill the lock.
+///
+/// A transaction cannot count keys, but every new claim takes a revision of its own.
+fn room_for(mode: Mode, snapshot: &Snapshot) -> Option<i64> {
+    let taken = snapshot.entries.len();
+    (holders(snapshot.modes().chain([mode])) > taken).then(|| {
+        let free_places = (mode.capacity() - taken) as u64;
+        snapshot.revision.saturating_add_unsigned(free_places)
+    })
+}

@@ -1,0 +1,50 @@
+//! Sorts the driver's errors into distlock's kinds.
+
+use distlock_core::{Error, ErrorKind};
+use etcd_client::Error as DriverError;
+use tonic::{Code, Status};
+
+pub(crate) fn from_driver(error: DriverError) -> Error {
+    // The driver's error has no `source`, so look inside it for the cause.
+    let (kind, message) = match &error {
+        DriverError::GRpcStatus(status) => (kind_of(status), cause_of(status)),
+        // Connections open lazily, so this comes only from a bad address or bad TLS files.
+        DriverError::TransportError(setup) => (ErrorKind::Invalid, root_cause(setup)),
+        DriverError::InvalidArgs(_) | DriverError::InvalidUri(_) => {
+            (ErrorKind::Invalid, error.to_string())
+        }
+        _ => (ErrorKind::Unavailable, error.to_string()),
+    };
+    Error::new(kind, message).with_source(error)
+}
+
+/// For a reply that does not have the shape of its request.
+pub(crate) fn bad_reply() -> Error {
+    Error::unsupported("the server's reply does not fit the request; is it etcd 3.4 or later?")
+}
+
+fn kind_of(status: &Status) -> ErrorKind {
+    // etcd gives one code to unrelated errors, and its own client tells them apart by their text.
+    let reason = status.message().strip_prefix("etcdserver: ");
+    match (status.code(), reason.unwrap_or_default()) {
+        (Code::PermissionDenied, _)
+        | (_, "authentication failed, invalid user ID or password")
+        | (_, "authentication is not enabled" | "user name is empty") => ErrorKind::Denied,
+        // The next connection logs in afresh.
+        (_, "revision of auth store is old") => ErrorKind::Unavailable,
+        (Code::InvalidArgument, _) => ErrorKind::Invalid,
+        (Code::Unimplemented, _) => ErrorKind::Unsupported,
+        _ => ErrorKind::Unavailable,
+    }
+}
+
+fn cause_of(status: &Status) -> String {
+    std::error::Error::source(status).map_or_else(|| status.message().to_owned(), root_cause)
+}
+
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

@@ -1,0 +1,173 @@
+//! What operators see and do: status, listing, eviction and warnings.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use distlock_core::backend::{Page, Released};
+use distlock_core::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
+use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp, TxnOpResponse};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
+use crate::connection::Connection;
+use crate::error::from_driver;
+use crate::layout::{Entry, Layout, Snapshot};
+use crate::lease::LEAST_LEASE;
+
+const KEYS_PER_PAGE: i64 = 1000;
+const LEASE_QUERIES_AT_ONCE: usize = 32;
+
+/// Keys are bytes, and ids and cursors are text.
+const NOT_TEXT: &AsciiSet = &CONTROLS.add(b'%');
+
+pub(crate) async fn statuses(
+    connection: &Connection,
+    layout: &Layout,
+    names: Vec<Name>,
+) -> Result<Vec<LockStatus>> {
+    let read = |name| connection.read(layout.prefix(name), None);
+    let snapshots = try_join_all(names.iter().map(read)).await?;
+    let time_left = time_left_by_lease(connection, &snapshots).await?;
+    let status = |(name, snapshot): (Name, &Arc<Snapshot>)| {
+        let id_at = layout.prefix(&name).len();
+        let claims = snapshot.entries.iter().map(|entry| {
+            let mut claim = describe(entry, &entry.key[id_at..]);
+            claim.time_left = time_left.get(&entry.lease).copied();
+            claim
+        });
+        LockStatus::new(name, claims.collect())
+    };
+    Ok(names.into_iter().zip(&snapshots).map(status).collect())
+}
+
+fn describe(entry: &Entry, id: &[u8]) -> ClaimStatus {
+    let mut claim = ClaimStatus::new(percent_encode(id, NOT_TEXT).to_string(), entry.mode());
+    claim.token = Some(Token::new(entry.token));
+    if let Some(record) = &entry.record {
+        let since = UNIX_EPOCH.checked_add(Duration::from_millis(record.since));
+        claim.age = since.map(|since| since.elapsed().unwrap_or_default());
+        claim.label = Some(record.label.clone());
+        claim.hold_count = record.holds;
+    }
+    claim
+}
+
+async fn time_left_by_lease(
+    connection: &Connection,
+    snapshots: &[Arc<Snapshot>],
+) -> Result<HashMap<i64, Duration>> {
+    let entries = snapshots.iter().flat_map(|snapshot| &snapshot.entries);
+    let mut leases: HashSet<i64> = entries.map(|entry| entry.lease).collect();
+    leases.remove(&0);
+    let ask = |lease| async move {
+        let mut client = connection.client.lease_client();
+        let answer = client.time_to_live(lease, None).await;
+        let seconds = answer.map_err(from_driver)?.ttl().try_into().unwrap_or(0);
+        Ok((lease, Duration::from_secs(seconds)))
+    };
+    let answers = stream::iter(leases).map(ask);
+    answers
+        .buffer_unordered(LEASE_QUERIES_AT_ONCE)
+        .try_collect()
+        .await
+}
+
+/// Finds names among the keys, without their values, which may be another application's.
+pub(crate) async fn list(
+    connection: &Connection,
+    layout: &Layout,
+    prefix: &str,
+    cursor: Option<&str>,
+) -> Result<Page> {
+    let first = layout.names_from(prefix);
+    // No name has this byte, which is not UTF-8.
+    let end = [&first[..], &[u8::MAX]].concat();
+    let cursor = percent_decode_str(cursor.unwrap_or_default()).collect();
+    // etcd has no empty key.
+    let start = first.max(cursor).max(vec![0]);
+    let options = GetOptions::new().with_range(end).with_keys_only();
+    let page = (connection.client.kv_client())
+        .get(start, Some(options.with_limit(KEYS_PER_PAGE)))
+        .await
+        .map_err(from_driver)?;
+
+    let leased = page.kvs().iter().filter(|stored| stored.lease() != 0);
+    let mut names = Vec::from_iter(leased.filter_map(|stored| layout.split(stored.key())?.1));
+    names.dedup();
+    let mut locks = statuses(connection, layout, names).await?;
+    locks.retain(|lock| !lock.is_free());
+
+    let next = page.kvs().last().filter(|_| page.more()).map(|last| {
+        let after = match layout.split(last.key()) {
+            // The byte after `/`, which passes the rest of that name's keys.
+            Some((up_to_slash, _)) => [up_to_slash, b"0"].concat(),
+            None => [last.key(), b"\0"].concat(),
+        };
+        percent_encode(&after, NOT_TEXT).to_string()
+    });
+    Ok(Page::new(locks, next))
+}
+
+pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> Result<Released> {
+    let key = [prefix, &Vec::from_iter(percent_decode_str(id))].concat();
+    let txn = Txn::new()
+        .when([Compare::lease(key.clone(), CompareOp::NotEqual, 0)])
+        .and_then([TxnOp::delete(key.clone(), None)])
+        .or_else([TxnOp::get(key, Some(GetOptions::new().with_count_only()))]);
+    let response = connection.client.kv_client().txn(txn).await;
+    match response.map_err(from_driver)?.op_responses().pop() {
+        Some(TxnOpResponse::Delete(_)) => Ok(Released::Removed),
+        Some(TxnOpResponse::Get(found)) if found.count() > 0 => Err(Error::invalid(format!(
+            "the key {id:?} under this name has no lease, so it is taken for other data and left alone"
+        ))),
+        _ => Ok(Released::Gone),
+    }
+}
+
+pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {
+    let mut client = connection.client.clone();
+    let mut warnings = Vec::new();
+    match client.status().await.map_err(from_driver) {
+        Ok(status) => {
+            warnings.extend(version_warning(status.version()));
+            let alarms = status.errors().iter();
+            warnings.extend(alarms.map(|alarm| format!("etcd reports a fault: {alarm}.")));
+        }
+        Err(error) if error.kind() == ErrorKind::Denied => {
+            warnings.push("This account may not ask for etcd's version and alarms.".to_owned());
+        }
+        Err(error) => return Err(error),
+    }
+    let shortest = client
+        .lease_grant(1, None)
+        .await
+        .map_err(from_driver)?
+        .ttl();
+    if shortest > LEAST_LEASE.as_secs() as i64 {
+        warnings.push(format!(
+            "etcd's election timeout makes every lease last at least {shortest} s, so a dead holder \
+             keeps its lock that long even with a shorter lease."
+        ));
+    }
+    Ok(warnings)
+}
+
+fn version_warning(version: &str) -> Option<String> {
+    let numbers = version
+        .split(['.', '-'])
+        .map_while(|part| part.parse().ok());
+    let flawed = match Vec::<u32>::from_iter(numbers)[..] {
+        [3, 4, patch] => patch < 31,
+        [3, 5, patch] => patch < 13,
+        [3, minor, _] => minor < 4,
+        _ => false,
+    };
+    flawed.then(|| {
+        format!(
+            "In etcd {version}, a leader that stalls can revoke live leases and so free held locks; \
+             3.4.31, 3.5.13 and later releases do not."
+        )
+    })
+}

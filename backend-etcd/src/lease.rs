@@ -1,0 +1,193 @@
+//! Leases that are shared for a moment and never kept alive.
+//!
+//! A lease is granted about a second longer than its claims need, and takes claims only while it has
+//! enough time left. A renewal moves a key to a newer lease. So a key that nobody renews dies on
+//! time, whatever else its client holds and however late its request arrived.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use distlock_core::Result;
+use distlock_core::backend::Claim;
+use etcd_client::{LeaseClient, LeaseGrantOptions};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use crate::error::from_driver;
+
+/// The shortest lease that etcd grants with its default election timeout.
+pub(crate) const LEAST_LEASE: Duration = Duration::from_secs(2);
+
+/// Up to 1.5 s is added to a lease, and etcd looks for expired ones twice a second.
+pub(crate) const SLACK: Duration = Duration::from_millis(2500);
+
+/// What is added to a lease before it is rounded up to whole seconds.
+const LEAST_SURPLUS: Duration = Duration::from_millis(500);
+
+/// A lease that is used with less surplus than this has its successor granted in the background.
+const GRANT_AHEAD: Duration = Duration::from_millis(250);
+
+/// From this length on, a claim that a watchdog renews can make do with part of its lease.
+const LONG: Duration = Duration::from_secs(30);
+
+/// How long a key should live.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Term {
+    length: Duration,
+    /// What it gets while its client is busy.
+    usual: Duration,
+    /// What it takes rather than wait for a grant.
+    least: Duration,
+}
+
+impl Term {
+    pub(crate) fn whole(length: Duration) -> Self {
+        Self {
+            length,
+            usual: length,
+            least: length,
+        }
+    }
+
+    /// For a claim that is already stored.
+    pub(crate) fn renewing(claim: &Claim, length: Duration) -> Self {
+        if claim.is_fixed() || !claim.min_hold().is_zero() {
+            return Self::whole(length);
+        }
+        // Every lease stays in etcd until it expires, so long ones are granted less often.
+        let usual = length - length.saturating_sub(LONG) / 10;
+        Self {
+            length,
+            usual,
+            least: usual,
+        }
+    }
+
+    /// For a new claim, which should not wait for a grant because its client was idle for a while.
+    pub(crate) fn opening(claim: &Claim, length: Duration) -> Self {
+        let mut term = Self::renewing(claim, length);
+        if length >= LONG && !claim.is_fixed() && claim.min_hold().is_zero() {
+            term.least = length * 2 / 3;
+        }
+        term
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lease {
+    /// Rises with the deadline, so a transaction can tell which of this process's leases ends later.
+    pub(crate) id: i64,
+    /// Counted from before the grant was sent, so etcd's is no earlier.
+    deadline: Instant,
+}
+
+impl Lease {
+    fn ending_in(ttl: Duration) -> Self {
+        static ORIGIN: LazyLock<(Instant, i64)> =
+            LazyLock::new(|| (Instant::now(), fastrand::i64(1..1 << 62)));
+        let (epoch, first_id) = *ORIGIN;
+        let deadline = Instant::now() + ttl;
+        Self {
+            id: first_id + (deadline - epoch).as_nanos() as i64,
+            deadline,
+        }
+    }
+
+    pub(crate) fn left_at(self, time: Instant) -> Duration {
+        self.deadline.saturating_duration_since(time)
+    }
+}
+
+/// The newest lease of each length.
+pub(crate) struct Leases {
+    client: LeaseClient,
+    by_ttl: Mutex<HashMap<Duration, Arc<Supply>>>,
+    granting_ahead: Mutex<JoinSet<()>>,
+}
+
+struct Supply {
+    ttl: Duration,
+    newest: Mutex<Option<Lease>>,
+    granting: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Leases {
+    pub(crate) fn new(client: LeaseClient) -> Self {
+        Self {
+            client,
+            by_ttl: Mutex::default(),
+            granting_ahead: Mutex::default(),
+        }
+    }
+
+    /// A lease that lasts for the term, counted from `start`.
+    pub(crate) async fn get(&self, term: Term, start: Instant) -> Result<Lease> {
+        let supply = self.supply(term.length);
+        if let Some(lease) = supply.lasting(term.least, start) {
+            if lease.left_at(start) < term.usual + GRANT_AHEAD {
+                self.grant_ahead(term.length);
+            }
+            return Ok(lease);
+        }
+        let _turn = supply.granting.lock().await;
+        match supply.lasting(term.least, start) {
+            Some(lease) => Ok(lease),
+            None => supply.grant(self.client.clone()).await,
+        }
+    }
+
+    /// Gets a lease ready for claims of this length, unless one is on its way.
+    pub(crate) fn grant_ahead(&self, length: Duration) {
+        let supply = self.supply(length);
+        let Ok(turn) = supply.granting.clone().try_lock_owned() else {
+            return;
+        };
+        let client = self.client.clone();
+        let mut tasks = self.granting_ahead.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move {
+            if let Err(error) = supply.grant(client).await {
+                tracing::debug!(%error, "could not get an etcd lease ahead of need");
+            }
+            drop(turn);
+        });
+    }
+
+    fn supply(&self, length: Duration) -> Arc<Supply> {
+        let ttl = Duration::from_secs((length + LEAST_SURPLUS).as_millis().div_ceil(1000) as u64);
+        let mut by_ttl = self.by_ttl.lock();
+        if let Some(supply) = by_ttl.get(&ttl) {
+            return supply.clone();
+        }
+        let now = Instant::now();
+        by_ttl.retain(|ttl, supply| {
+            Arc::strong_count(supply) > 1 || supply.lasting(*ttl / 2, now).is_some()
+        });
+        let supply = Supply {
+            ttl,
+            newest: Mutex::default(),
+            granting: Arc::default(),
+        };
+        by_ttl.entry(ttl).or_insert(Arc::new(supply)).clone()
+    }
+}
+
+impl Supply {
+    fn lasting(&self, least: Duration, start: Instant) -> Option<Lease> {
+        self.newest
+            .lock()
+            .filter(|lease| lease.left_at(start) >= least)
+    }
+
+    async fn grant(&self, mut client: LeaseClient) -> Result<Lease> {
+        let lease = Lease::ending_in(self.ttl);
+        let options = LeaseGrantOptions::new().with_id(lease.id);
+        client
+            .grant(self.ttl.as_secs() as i64, Some(options))
+            .await
+            .map_err(from_driver)?;
+        *self.newest.lock() = Some(lease);
+        Ok(lease)
+    }
+}

@@ -1,0 +1,255 @@
+//! [`EtcdStore`], and its side of the [`DistLock`] trait.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use distlock_core::backend::{
+    Acquired, Claim, Page, Redial, Release, Released, Renewal, Renewed, Scope, StoreUrl,
+    async_trait,
+};
+use distlock_core::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
+use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use crate::acquire::Attempt;
+use crate::batch::Write;
+use crate::connection::{Connection, Members};
+use crate::error::bad_reply;
+use crate::inspect;
+use crate::layout::Layout;
+use crate::lease::{LEAST_LEASE, SLACK, Term};
+use crate::options::Options;
+use crate::txn::ClaimKey;
+use crate::wake::Waits;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// The lease of most claims. One is granted on connecting, so that the first claim need not wait.
+const USUAL_LEASE: Duration = Duration::from_secs(30);
+
+/// Locks in etcd 3.4 or later, shared with `etcdctl lock` and Go's `concurrency.Mutex`.
+///
+/// `distlock::connect` makes one from a URL. To configure the driver yourself:
+///
+/// ```no_run
+/// use distlock_core::{Client, backend::Scope};
+/// use distlock_etcd::EtcdStore;
+/// use etcd_client::ConnectOptions;
+///
+/// # async fn example(password: &str) -> distlock_core::Result<()> {
+/// let options = ConnectOptions::new().with_user("billing", password);
+/// let scope = Scope::default().with_namespace("billing")?;
+/// let store = EtcdStore::with_options(["etcd1:2379", "etcd2:2379"], options, scope).await?;
+/// let locks = Client::new(store)?;
+/// # Ok(()) }
+/// ```
+pub struct EtcdStore {
+    members: Members,
+    connection: Redial<Connection>,
+    given_up: Notify,
+    waits: Waits,
+    layout: Layout,
+    scope: Scope,
+}
+
+impl EtcdStore {
+    /// Connects to the cluster that an `etcd://` or `etcds://` URL names.
+    ///
+    /// Fails if no member can serve, or the login is refused. Cancelling it leaves nothing behind.
+    pub async fn connect(url: &StoreUrl) -> Result<Self> {
+        Self::open(Options::from_url(url)?, url.scope().clone()).await
+    }
+
+    /// Like [`connect`](Self::connect), with the endpoints and options that the driver takes.
+    ///
+    /// The driver's options to require a leader and to refresh expired logins are always set.
+    pub async fn with_options(
+        endpoints: impl IntoIterator<Item = impl Into<String>>,
+        options: ConnectOptions,
+        scope: Scope,
+    ) -> Result<Self> {
+        let options = Options {
+            endpoints: endpoints.into_iter().map(Into::into).collect(),
+            driver: options,
+            key_prefix: String::new(),
+        };
+        Self::open(options, scope).await
+    }
+
+    async fn open(options: Options, scope: Scope) -> Result<Self> {
+        let layout = Layout::new(&options.key_prefix, scope.namespace());
+        let members = Members::new(options.endpoints, options.driver);
+        let store = Self::new(members, layout, scope);
+        let dial = store.connection.get(|| store.members.dial());
+        let connection = timeout(CONNECT_TIMEOUT, dial).await.map_err(|_| {
+            Error::unavailable(format!("no etcd member answered in {CONNECT_TIMEOUT:?}"))
+        })??;
+        connection.leases.grant_ahead(USUAL_LEASE);
+        Ok(store)
+    }
+
+    fn new(members: Members, layout: Layout, scope: Scope) -> Self {
+        Self {
+            members,
+            connection: Redial::default(),
+            given_up: Notify::new(),
+            waits: Waits::default(),
+            layout,
+            scope,
+        }
+    }
+
+    /// Runs `work` until it ends or the connection is given up. A member that fails it is left.
+    async fn exchange<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce(Arc<Connection>) -> F,
+    ) -> Result<T> {
+        let given_up = self.given_up.notified();
+        let exchange = async {
+            let connection = self
+                .connection
+                .get(|| Box::pin(self.members.dial()))
+                .await?;
+            work(connection.clone()).await.inspect_err(|error| {
+                if error.kind() == ErrorKind::Unavailable {
+                    self.connection.discard(&connection);
+                }
+            })
+        };
+        tokio::select! {
+            biased;
+            outcome = exchange => outcome,
+            () = given_up => Err(Error::unavailable("the connection was given up")),
+        }
+    }
+
+    fn key_of<'a>(&self, claim: &'a Claim) -> ClaimKey<'a> {
+        ClaimKey {
+            claim,
+            key: self.layout.key(claim),
+            prefix: self.layout.prefix(claim.name()),
+        }
+    }
+}
+
+/// Changes a claim that is stored, and says whether it was found.
+async fn change(connection: &Connection, op: TxnOp, own: ClaimKey<'_>) -> Result<bool> {
+    let write = Write {
+        key: own.key,
+        op,
+        may_create: false,
+    };
+    match connection.write(own.prefix, write).await? {
+        TxnOpResponse::Txn(txn) => Ok(txn.succeeded()),
+        TxnOpResponse::Delete(deletion) => Ok(deletion.deleted() > 0),
+        _ => Err(bad_reply()),
+    }
+}
+
+#[async_trait]
+impl DistLock for EtcdStore {
+    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+        let start = Instant::now();
+        self.exchange(|connection| async move {
+            let attempt = Attempt {
+                connection: &connection,
+                waits: &self.waits,
+                own: self.key_of(claim),
+                start,
+            };
+            attempt.run().await
+        })
+        .await
+    }
+
+    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+        let (start, claim) = (Instant::now(), &renewal.claim);
+        self.exchange(|connection| async move {
+            let term = Term::renewing(claim, claim.lease());
+            let lease = connection.leases.get(term, start).await?;
+            let own = self.key_of(claim);
+            let found = change(&connection, own.renew(renewal, lease), own).await?;
+            Ok(match found {
+                true => Renewed::ValidFor(lease.left_at(start)),
+                false => Renewed::Gone,
+            })
+        })
+        .await
+    }
+
+    async fn release(&self, release: &Release) -> Result<Released> {
+        let start = Instant::now();
+        self.exchange(|connection| async move {
+            let own = self.key_of(&release.claim);
+            let op = if release.keep_for.is_zero() {
+                TxnOp::delete(own.key.clone(), None)
+            } else {
+                let term = Term::whole(release.keep_for);
+                own.release_later(connection.leases.get(term, start).await?)
+            };
+            Ok(match change(&connection, op, own).await? {
+                true => Released::Removed,
+                false => Released::Gone,
+            })
+        })
+        .await
+    }
+
+    fn limits(&self) -> Limits {
+        let mut limits = Limits::full(SLACK);
+        limits.least_lease = LEAST_LEASE;
+        limits
+    }
+
+    fn token_base(&self) -> i64 {
+        self.scope.token_base()
+    }
+
+    fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
+        let twin = Self::new(self.members.fork(), self.layout.clone(), self.scope.clone());
+        Some(Arc::new(twin))
+    }
+
+    fn reconnect(&self) {
+        self.connection.reset();
+        self.given_up.notify_waiters();
+    }
+
+    async fn inspect(&self, name: &Name) -> Result<LockStatus> {
+        self.exchange(|connection| async move {
+            let statuses = inspect::statuses(&connection, &self.layout, vec![name.clone()]);
+            statuses.await?.pop().ok_or_else(bad_reply)
+        })
+        .await
+    }
+
+    async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
+        self.exchange(|connection| async move {
+            inspect::list(&connection, &self.layout, prefix, cursor).await
+        })
+        .await
+    }
+
+    async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
+        self.exchange(|connection| async move {
+            inspect::evict(&connection, &self.layout.prefix(name), claim_id).await
+        })
+        .await
+    }
+
+    async fn warnings(&self) -> Result<Vec<String>> {
+        self.exchange(|connection| async move { inspect::warnings(&connection).await })
+            .await
+    }
+}
+
+impl fmt::Debug for EtcdStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EtcdStore")
+            .field("scope", &self.scope)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,230 @@
+//! Wakes waiting claims. All of a client's waiters on one lock share one [`Line`] and one watch.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use distlock_core::backend::{Claim, Doorbell, Doorbells, Wake};
+use distlock_core::{Error, Name, Result};
+use etcd_client::Event;
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::connection::Connection;
+use crate::layout::{Snapshot, claim_id};
+use crate::line::{Line, Spot};
+
+/// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
+pub(crate) const LINGER: Duration = Duration::from_millis(500);
+
+/// The locks that one client waits for. Clones share them.
+#[derive(Clone, Default)]
+pub(crate) struct Waits(Arc<Mutex<HashMap<Name, Wait>>>);
+
+/// Lives while it has an [`Interest`] or a [`Subscription`].
+#[derive(Default)]
+struct Wait {
+    line: Line,
+    doorbells: Doorbells,
+    interests: usize,
+    idle_since: Option<Instant>,
+    /// Gives the revision after which the watch reports every deletion.
+    watch: Option<Shared<oneshot::Receiver<i64>>>,
+}
+
+impl Wait {
+    fn misses_nothing(&self) -> bool {
+        let confirmed = self.watch.as_ref().and_then(Shared::peek);
+        matches!(confirmed, Some(&Ok(since)) if since <= self.line.read_at())
+    }
+
+    fn ring(&self, key: &[u8], wake: Wake) {
+        if let Some(id) = claim_id(key) {
+            self.doorbells.ring(id, wake);
+        }
+    }
+
+    fn ring_front(&self) {
+        if !self.doorbells.is_empty() {
+            (self.line.front()).for_each(|(key, wake)| self.ring(key, wake));
+        }
+    }
+}
+
+impl Waits {
+    /// Looks at a lock's line, if this client has one.
+    pub(crate) fn peek<T>(&self, name: &Name, look: impl FnOnce(&Line) -> T) -> Option<T> {
+        self.0.lock().get(name).map(|wait| look(&wait.line))
+    }
+
+    /// Lets the claims that wait for this lock profit from another's read.
+    pub(crate) fn learn(&self, name: &Name, snapshot: &Snapshot) {
+        self.update(name, |wait| {
+            wait.line.learn(snapshot);
+            wait.ring_front();
+        });
+    }
+
+    pub(crate) fn interest_in(&self, name: &Name) -> Interest {
+        let mut waits = self.0.lock();
+        let wait = waits.entry(name.clone()).or_default();
+        wait.interests += 1;
+        wait.idle_since = None;
+        Interest {
+            waits: self.clone(),
+            name: name.clone(),
+        }
+    }
+
+    fn update<T>(&self, name: &Name, change: impl FnOnce(&mut Wait) -> T) -> Option<T> {
+        let mut waits = self.0.lock();
+        let wait = waits.get_mut(name)?;
+        let outcome = change(wait);
+        if wait.interests == 0 && wait.watch.is_none() {
+            waits.remove(name);
+            let needed = 2 * waits.len();
+            waits.shrink_to(needed);
+        }
+        Some(outcome)
+    }
+}
+
+/// Keeps a lock's line for one waiter.
+pub(crate) struct Interest {
+    waits: Waits,
+    name: Name,
+}
+
+impl Interest {
+    /// Makes sure that the lock is watched, and that the line misses nothing.
+    ///
+    /// A watch from a past revision would need no second read, but etcd catches those up only ten
+    /// times a second, and not at all once that revision is compacted.
+    pub(crate) async fn follow(&self, connection: &Connection, prefix: &[u8]) -> Result<()> {
+        // A stream keeps the login it was opened with, and refuses new watches once that expires.
+        let since = match self.watch(connection, prefix).await {
+            Ok(since) => since,
+            Err(_) => (self.watch(connection, prefix).await)
+                .map_err(|_| Error::unavailable("etcd did not confirm a watch"))?,
+        };
+        if self.with(|wait| wait.line.read_at()) < since {
+            let snapshot = connection.read(prefix.to_owned(), None).await?;
+            self.waits.learn(&self.name, &snapshot);
+        }
+        Ok(())
+    }
+
+    /// Ends when the claim at `spot` holds, is deleted, or can no longer be followed.
+    pub(crate) fn into_turn(self, claim: &Claim, spot: Spot) -> Turn {
+        let doorbell = self.with(|wait| {
+            let doorbell = wait.doorbells.install(claim);
+            let key = spot.key.clone();
+            wait.line.join(spot);
+            if !wait.misses_nothing() || !wait.line.has(&key) {
+                wait.doorbells.ring(claim.id(), Wake::Recheck);
+            }
+            wait.ring_front();
+            doorbell
+        });
+        Turn {
+            doorbell,
+            _interest: self,
+        }
+    }
+
+    fn watch(&self, connection: &Connection, prefix: &[u8]) -> Shared<oneshot::Receiver<i64>> {
+        let mut confirm = None;
+        let confirmed = self.with(|wait| {
+            let watch = wait.watch.get_or_insert_with(|| {
+                let (sender, receiver) = oneshot::channel();
+                confirm = Some(sender);
+                receiver.shared()
+            });
+            watch.clone()
+        });
+        if confirm.is_some() {
+            connection.watches.add(Subscription {
+                waits: self.waits.clone(),
+                name: self.name.clone(),
+                prefix: prefix.to_owned(),
+                confirm,
+            });
+        }
+        confirmed
+    }
+
+    fn with<T>(&self, change: impl FnOnce(&mut Wait) -> T) -> T {
+        (self.waits.update(&self.name, change)).expect("an interest keeps its line")
+    }
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.with(|wait| {
+            wait.interests -= 1;
+            wait.idle_since = (wait.interests == 0).then(Instant::now);
+        });
+    }
+}
+
+/// One waiter's wake-up. It keeps the line until it is dropped, also after it has ended.
+pub(crate) struct Turn {
+    doorbell: Doorbell,
+    _interest: Interest,
+}
+
+impl Future for Turn {
+    type Output = Wake;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Wake> {
+        self.doorbell.poll_unpin(cx)
+    }
+}
+
+/// A line's end of its watch. Dropping it sends the line's waiters back to the store.
+pub(crate) struct Subscription {
+    waits: Waits,
+    name: Name,
+    pub(crate) prefix: Vec<u8>,
+    confirm: Option<oneshot::Sender<i64>>,
+}
+
+impl Subscription {
+    pub(crate) fn confirm(&mut self, revision: i64) {
+        if let Some(confirm) = self.confirm.take() {
+            _ = confirm.send(revision);
+        }
+    }
+
+    /// Takes in a whole response at once: a waiter may have been deleted along with its holder.
+    pub(crate) fn deleted(&self, events: &[Event]) {
+        self.waits.update(&self.name, |wait| {
+            for stored in events.iter().filter_map(Event::kv) {
+                wait.line.delete(stored.key(), stored.mod_revision());
+                wait.ring(stored.key(), Wake::Recheck);
+            }
+            wait.ring_front();
+        });
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        let idle_since = self.waits.update(&self.name, |wait| wait.idle_since);
+        idle_since
+            .flatten()
+            .is_some_and(|since| since.elapsed() >= LINGER)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.waits.update(&self.name, |wait| {
+            wait.watch = None;
+            wait.line.distrust();
+            wait.doorbells.ring_all();
+        });
+    }
+}

@@ -1,0 +1,122 @@
+//! The one stream that carries all of a connection's watches. It is open only while it has some.
+
+use std::collections::HashMap;
+
+use etcd_client::{Error, WatchClient, WatchFilterType, WatchOptions, WatchResponse};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
+
+use crate::wake::{LINGER, Subscription};
+
+pub(crate) struct Watches {
+    client: WatchClient,
+    stream: Mutex<Option<StreamTask>>,
+}
+
+struct StreamTask {
+    additions: UnboundedSender<Subscription>,
+    _aborted_on_drop: JoinSet<()>,
+}
+
+type Subscriptions = HashMap<i64, Subscription>;
+
+impl Watches {
+    pub(crate) fn new(client: WatchClient) -> Self {
+        Self {
+            client: client.max_decoding_message_size(usize::MAX),
+            stream: Mutex::default(),
+        }
+    }
+
+    /// Reports deletions to the subscription from now on, and drops it if that fails.
+    pub(crate) fn add(&self, subscription: Subscription) {
+        let mut stream = self.stream.lock();
+        let sent = match &*stream {
+            Some(task) => task.additions.send(subscription).map_err(|unsent| unsent.0),
+            None => Err(subscription),
+        };
+        if let Err(first) = sent {
+            let (additions, receiver) = unbounded_channel();
+            let mut task = JoinSet::new();
+            task.spawn(run(self.client.clone(), first, receiver));
+            *stream = Some(StreamTask {
+                additions,
+                _aborted_on_drop: task,
+            });
+        }
+    }
+}
+
+async fn run(
+    client: WatchClient,
+    first: Subscription,
+    mut additions: UnboundedReceiver<Subscription>,
+) {
+    let mut subscriptions = Subscriptions::from([(1, first)]);
+    if let Err(error) = serve(client, &mut subscriptions, &mut additions).await {
+        tracing::debug!(%error, "an etcd watch stream ended");
+    }
+    // Before the subscriptions are dropped, so that their waiters get a new stream.
+    additions.close();
+}
+
+async fn serve(
+    mut client: WatchClient,
+    subscriptions: &mut Subscriptions,
+    additions: &mut UnboundedReceiver<Subscription>,
+) -> Result<(), Error> {
+    let mut last_id = 1;
+    let prefix = subscriptions[&last_id].prefix.clone();
+    let mut stream = client.watch(prefix, deletions(last_id)).await?;
+    let mut sweeps = interval(LINGER);
+    sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    while !subscriptions.is_empty() {
+        tokio::select! {
+            response = stream.message() => match response? {
+                Some(response) => dispatch(&response, subscriptions)?,
+                None => break,
+            },
+            Some(subscription) = additions.recv() => {
+                last_id += 1;
+                let prefix = subscription.prefix.clone();
+                subscriptions.insert(last_id, subscription);
+                stream.watch(prefix, deletions(last_id)).await?;
+            }
+            _ = sweeps.tick() => {
+                let idle = subscriptions.extract_if(|_, subscription| subscription.is_idle());
+                for id in Vec::from_iter(idle.map(|(id, _)| id)) {
+                    stream.cancel(id).await?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn deletions(id: i64) -> Option<WatchOptions> {
+    let options = WatchOptions::new().with_prefix().with_watch_id(id);
+    Some(options.with_filters([WatchFilterType::NoPut]))
+}
+
+fn dispatch(response: &WatchResponse, subscriptions: &mut Subscriptions) -> Result<(), Error> {
+    let id = response.watch_id();
+    match (response.created(), response.canceled()) {
+        // A refusal does not say which watch it is for.
+        (true, true) => return Err(Error::WatchError(response.cancel_reason().to_owned())),
+        // It fell behind, and the history that it needs was compacted.
+        (false, true) => drop(subscriptions.remove(&id)),
+        (true, false) => {
+            if let (Some(watch), Some(header)) = (subscriptions.get_mut(&id), response.header()) {
+                watch.confirm(header.revision());
+            }
+        }
+        (false, false) => {
+            if let Some(watch) = subscriptions.get(&id) {
+                watch.deleted(response.events());
+            }
+        }
+    }
+    Ok(())
+}
