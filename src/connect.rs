@@ -18,6 +18,8 @@ pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
     let url = StoreUrl::parse(url.as_ref())?;
     match feature_for(url.scheme())? {
         "memory" => Ok(Arc::new(MemoryStore::open(&url)?)),
+        #[cfg(feature = "redis")]
+        "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
         #[cfg(feature = "etcd")]
         "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(&url).await?)),
         #[cfg(feature = "zookeeper")]

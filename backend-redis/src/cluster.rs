@@ -1,0 +1,92 @@
+//! Asks a cluster for its slot map.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use distlock_core::{Error, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use redis::{FromRedisValue, InfoDict, ParsingError, Value};
+use tokio::time::{sleep, timeout};
+
+use crate::connection::{Address, Dialer};
+use crate::error::{from_driver, more_telling, silent};
+use crate::routes::Routes;
+
+/// How long one node has before the next is asked as well, and how long it has in all.
+const HEAD_START: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Takes the first good answer. Each `round` starts at another node, in case one is behind.
+pub(crate) async fn survey(
+    dialer: &Dialer,
+    seeds: &[Address],
+    known: &Routes,
+    round: usize,
+) -> Result<Routes> {
+    let others = known.members.iter().filter(|node| !seeds.contains(node));
+    let mut nodes: Vec<_> = seeds.iter().chain(others).collect();
+    let first = round % nodes.len();
+    nodes.rotate_left(first);
+    let mut answers = FuturesUnordered::new();
+    for (place, node) in (0..).zip(nodes) {
+        answers.push(async move {
+            sleep(HEAD_START * place).await;
+            timeout(PATIENCE, ask(dialer, node)).await
+        });
+    }
+    let mut failure = silent("the cluster");
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(Ok(routes)) => return Ok(routes),
+            Ok(Err(error)) => failure = more_telling(failure, error),
+            Err(_) => {}
+        }
+    }
+    Err(failure)
+}
+
+async fn ask(dialer: &Dialer, node: &Address) -> Result<Routes> {
+    let mut driver = dialer.dial(node, |_| Ok::<(), Infallible>(())).await?;
+    let mut questions = redis::pipe();
+    questions.cmd("CLUSTER").arg("INFO");
+    questions.cmd("CLUSTER").arg("SLOTS");
+    let answers = questions.query_async(&mut driver).await;
+    let (info, ranges): (InfoDict, Vec<Vec<Value>>) = answers.map_err(from_driver)?;
+    // A node that is cut off from the rest says this, and still claims its old slots.
+    if info.get::<String>("cluster_state").as_deref() != Some("ok") {
+        return Err(Error::unavailable(format!(
+            "{node} says that the cluster is down"
+        )));
+    }
+    read_slots(&ranges, node).map_err(from_driver)
+}
+
+/// Each range is its first slot, its last slot, its primary, then its replicas.
+fn read_slots(ranges: &[Vec<Value>], asked: &Address) -> Result<Routes, ParsingError> {
+    let (mut shards, mut members) = (Vec::new(), BTreeSet::new());
+    for range in ranges {
+        let [first, last, primary, replicas @ ..] = &range[..] else {
+            return Err("a range of slots lacks its primary".into());
+        };
+        let primary = read_address(primary, asked)?;
+        for replica in replicas {
+            members.insert(read_address(replica, asked)?);
+        }
+        members.insert(primary.clone());
+        let slots = u16::from_redis_value_ref(first)?..=u16::from_redis_value_ref(last)?;
+        shards.push((slots, primary));
+    }
+    Ok(Routes::to_shards(shards, members))
+}
+
+/// No host means the one that was asked.
+fn read_address(node: &Value, asked: &Address) -> Result<Address, ParsingError> {
+    let Some([host, port, ..]) = node.as_sequence() else {
+        return Err("a node lacks its address".into());
+    };
+    let host = Option::<String>::from_redis_value_ref(host)?.filter(|host| !host.is_empty());
+    let host = host.as_deref().unwrap_or(&asked.host);
+    Ok(Address::new(host, u16::from_redis_value_ref(port)?))
+}

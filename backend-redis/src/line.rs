@@ -1,0 +1,258 @@
+//! One connection's worth of traffic to one server, sent in batches.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use distlock_core::backend::{Batcher, Carrier, Claim, Doorbell, Doorbells, Redial, async_trait};
+use distlock_core::{Error, Result};
+use parking_lot::Mutex;
+use redis::{Cmd, FromRedisValue, Pipeline, Value};
+use uuid::Uuid;
+
+use crate::connection::{Address, Connection, query};
+use crate::error::from_driver;
+use crate::options::Options;
+use crate::script::{self, Request};
+
+/// With two batches under way, the server works on one while the client prepares the other.
+const LANES: usize = 2;
+const MAX_BATCH: usize = 128;
+
+/// Below the least time that the client gives a request, so that slow replicas are not taken for
+/// a dead connection.
+const REPLICA_WAIT_MILLIS: u32 = 300;
+
+/// A line that has answered more lately than this is not the one that kept a request waiting.
+const STALL: Duration = Duration::from_millis(200);
+
+pub(crate) struct Line(Batcher<Courier>);
+
+/// The script's answer to one request.
+pub(crate) struct Reply {
+    pub(crate) value: Value,
+    /// Whether as many replicas as the line asks for have what the request wrote.
+    pub(crate) is_replicated: bool,
+    pub(crate) connection: Arc<Connection>,
+}
+
+struct Courier {
+    options: Arc<Options>,
+    address: Address,
+    min_replicas: u16,
+    /// Outlives connections, so that a late request from an old one still names a live channel.
+    listener_id: String,
+    doorbells: Doorbells,
+    connection: Redial<Connection>,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    unanswered: usize,
+    /// When the last exchange ended, or the first began after a rest.
+    since: Instant,
+}
+
+impl Line {
+    pub(crate) fn new(options: Arc<Options>, address: Address, min_replicas: u16) -> Self {
+        let courier = Courier {
+            options,
+            address,
+            min_replicas,
+            listener_id: Uuid::new_v4().simple().to_string(),
+            doorbells: Doorbells::default(),
+            connection: Redial::default(),
+            progress: Mutex::new(Progress {
+                unanswered: 0,
+                since: Instant::now(),
+            }),
+        };
+        Self(Batcher::new(courier, LANES, MAX_BATCH))
+    }
+
+    pub(crate) async fn connect(&self) -> Result<()> {
+        self.0.carrier().connection().await.map(drop)
+    }
+
+    pub(crate) fn doorbell(&self, claim: &Claim) -> Doorbell {
+        self.0.carrier().doorbells.install(claim)
+    }
+
+    pub(crate) async fn send(&self, request: Request) -> Result<Reply> {
+        self.0.submit(request).await?
+    }
+
+    pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        let courier = self.0.carrier();
+        let exchange = async { query(&courier.connection().await?.driver, command).await };
+        courier.timed(exchange).await
+    }
+
+    /// Leaves a healthy line alone, so that one dead server of a cluster disturbs no other.
+    pub(crate) fn hang_up_if_stalled(&self) {
+        let is_stalled = {
+            let progress = self.0.carrier().progress.lock();
+            progress.unanswered > 0 && progress.since.elapsed() >= STALL
+        };
+        if is_stalled {
+            self.hang_up();
+        }
+    }
+
+    pub(crate) fn hang_up(&self) {
+        let courier = self.0.carrier();
+        courier.connection.reset();
+        courier.progress.lock().unanswered = 0;
+        self.0.abort();
+        courier.doorbells.ring_all();
+    }
+}
+
+#[async_trait]
+impl Carrier for Courier {
+    type Request = Request;
+    type Reply = Result<Reply>;
+
+    async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
+        self.timed(self.run(&batch)).await
+    }
+}
+
+impl Courier {
+    async fn timed<T>(&self, exchange: impl Future<Output = T>) -> T {
+        {
+            let mut progress = self.progress.lock();
+            if progress.unanswered == 0 {
+                progress.since = Instant::now();
+            }
+            progress.unanswered += 1;
+        }
+        let outcome = exchange.await;
+        let mut progress = self.progress.lock();
+        progress.unanswered = progress.unanswered.saturating_sub(1);
+        progress.since = Instant::now();
+        outcome
+    }
+
+    async fn connection(&self) -> Result<Arc<Connection>> {
+        let open = || {
+            let (id, doorbells) = (&self.listener_id, &self.doorbells);
+            Box::pin(Connection::open(
+                &self.options,
+                &self.address,
+                id,
+                doorbells,
+            ))
+        };
+        let connection = self.connection.get(open).await?;
+        if !connection.listener.is_deaf() {
+            return Ok(connection);
+        }
+        self.connection.discard(&connection);
+        self.connection.get(open).await
+    }
+
+    /// Sends again only calls that the server has refused to start.
+    async fn run(&self, batch: &[Request]) -> Result<Vec<Result<Reply>>> {
+        let connection = self.connection().await?;
+        let mut values = vec![Value::Nil; batch.len()];
+        let mut calls = self.group(batch);
+        let (mut is_replicated, mut has_loaded) = (false, false);
+        while !calls.is_empty() {
+            let answers;
+            (answers, is_replicated) = self.exchange(&connection, batch, &calls).await?;
+            let mut lacks_script = false;
+            for (call, answer) in std::mem::take(&mut calls).into_iter().zip(answers) {
+                match answer {
+                    Value::Array(items) => {
+                        (call.into_iter().zip(items)).for_each(|(at, item)| values[at] = item);
+                    }
+                    _ if has_code(&answer, "NOSCRIPT") && !has_loaded => {
+                        lacks_script = true;
+                        calls.push(call);
+                    }
+                    // One key that this user may not touch must not fail the others.
+                    _ if has_code(&answer, "NOPERM") && call.len() > 1 => {
+                        calls.extend(call.into_iter().map(|at| vec![at]));
+                    }
+                    _ => call.into_iter().for_each(|at| values[at] = answer.clone()),
+                }
+            }
+            if lacks_script {
+                query::<()>(&connection.driver, &script::load()).await?;
+                has_loaded = true;
+            }
+        }
+        if values.iter().any(|value| has_code(value, "READONLY")) {
+            // The address may lead to the new primary by now.
+            self.connection.discard(&connection);
+        }
+        let reply = |value| match value {
+            Value::ServerError(error) => Err(from_driver(error)),
+            value => Ok(Reply {
+                value,
+                is_replicated,
+                connection: connection.clone(),
+            }),
+        };
+        Ok(values.into_iter().map(reply).collect())
+    }
+
+    /// The positions of the requests that can share a call: on a cluster, those of one slot.
+    fn group(&self, batch: &[Request]) -> Vec<Vec<usize>> {
+        if !self.options.is_cluster() {
+            return vec![(0..batch.len()).collect()];
+        }
+        let mut by_slot = BTreeMap::<_, Vec<_>>::new();
+        for (at, request) in batch.iter().enumerate() {
+            by_slot.entry(request.keys.slot).or_default().push(at);
+        }
+        by_slot.into_values().collect()
+    }
+
+    /// One round trip: the answer to each call, and whether enough replicas have followed.
+    async fn exchange(
+        &self,
+        connection: &Arc<Connection>,
+        batch: &[Request],
+        calls: &[Vec<usize>],
+    ) -> Result<(Vec<Value>, bool)> {
+        let mut pipeline = Pipeline::with_capacity(calls.len() + 1);
+        for call in calls {
+            let requests: Vec<_> = call.iter().map(|&at| &batch[at]).collect();
+            pipeline.add_command(script::call(&self.options, &self.listener_id, &requests));
+        }
+        if self.min_replicas > 0 {
+            (pipeline.cmd("WAIT").arg(self.min_replicas)).arg(REPLICA_WAIT_MILLIS);
+        }
+        let mut driver = connection.driver.clone();
+        let sending = driver.send_packed_commands(&pipeline, 0, pipeline.len());
+        let mut answers = sending.await.map_err(|error| {
+            self.connection.discard(connection);
+            from_driver(error)
+        })?;
+        let is_replicated = match answers.drain(calls.len()..).next() {
+            None => true,
+            Some(Value::Int(replicas)) => replicas >= self.min_replicas.into(),
+            Some(Value::ServerError(error)) => return Err(from_driver(error)),
+            Some(_) => false,
+        };
+        Ok((answers, is_replicated))
+    }
+}
+
+impl Reply {
+    pub(crate) fn parse<T: FromRedisValue>(self) -> Result<T> {
+        T::from_redis_value(self.value).map_err(from_driver)
+    }
+
+    pub(crate) fn require_replicas(&self) -> Result<()> {
+        self.is_replicated.then_some(()).ok_or_else(|| {
+            Error::unavailable("fewer replicas than min_replicas acknowledged the write")
+        })
+    }
+}
+
+fn has_code(value: &Value, code: &str) -> bool {
+    matches!(value, Value::ServerError(error) if error.code() == code)
+}

@@ -1,0 +1,116 @@
+-- One lock's queue during one request: `open`, change it, `admit`, `close`. Each step costs
+-- O(log n) for every claim that it moves.
+
+local SHARED, EXCLUSIVE = -1, 0
+
+local function add(queue, claim)
+  index(queue.helper, claim)
+  if not waits(claim) then
+    local hold_count = claim.state == HOLDS and '1' or '0'
+    queue.holders = queue.holders + call('HSET', queue.lock, claim.id, hold_count)
+    queue.holder = claim
+  end
+end
+
+-- Whether the claim still counted: a holder does so only while the lock's hash has its field.
+local function remove(queue, claim)
+  unindex(queue.helper, claim)
+  queue.moved = true
+  if waits(claim) then
+    return true
+  end
+  local removed = call('HDEL', queue.lock, claim.id)
+  queue.holders = queue.holders - removed
+  return removed == 1
+end
+
+local function extend(queue, claim, lease, state)
+  unindex(queue.helper, claim)
+  claim.deadline, claim.state = math.max(claim.deadline, now() + lease), state
+  index(queue.helper, claim)
+end
+
+local function was_erased(queue, claim)
+  return claim and not waits(claim) and call('HEXISTS', queue.lock, claim.id) == 0
+end
+
+local function find(queue, id)
+  local claim = first(queue.helper, BY_ID .. id .. ' ')
+  if was_erased(queue, claim) then
+    remove(queue, claim)
+    return nil
+  end
+  return claim
+end
+
+-- Drops the claims that have expired, and the holders that someone erased from the hash.
+-- `queue.holder` is then one of our holders; a lock that is held without one is Redisson's.
+local function open(lock, helper, sole)
+  local queue = { lock = lock, helper = helper, holders = call('HLEN', lock) }
+  local earliest
+  if sole then
+    earliest = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
+    call('DEL', helper)
+    index(helper, earliest)
+  else
+    earliest = earliest_indexed(lock, helper)
+  end
+  while earliest and earliest.deadline < now() do
+    remove(queue, earliest)
+    earliest = first(helper, BY_DEADLINE)
+  end
+  queue.holder = earliest and last(helper, HOLDERS)
+  while was_erased(queue, queue.holder) do
+    remove(queue, queue.holder)
+    queue.holder = last(helper, HOLDERS)
+  end
+  return queue
+end
+
+-- The grant rule, for a claim that has only holders ahead of it.
+local function has_room(queue, mode)
+  if queue.holders == 0 then
+    return true
+  end
+  local same_mode = mode ~= EXCLUSIVE and queue.holder and queue.holder.mode == mode
+  return same_mode and (mode == SHARED or queue.holders < mode)
+end
+
+-- A waiter that is not told gets in at its next refresh, so a failure must not fail the request.
+local function tell(waiter, message)
+  redis.pcall('PUBLISH', CHANNEL_PREFIX .. waiter.state, message)
+end
+
+-- Hands the lock to those whose turn it is. They keep their deadlines, so the dead gain no time.
+local function admit(queue)
+  local waiter = first(queue.helper, WAITERS)
+  while waiter and has_room(queue, waiter.mode) do
+    tell(waiter, waiter.id .. ' ' .. digits(waiter.token))
+    remove(queue, waiter)
+    waiter.state = HOLDS
+    add(queue, waiter)
+    waiter = first(queue.helper, WAITERS)
+  end
+  queue.first_waiter = waiter
+end
+
+local function expire_with(key, claim)
+  if claim then
+    call('PEXPIRE', key, digits(math.max(claim.deadline - now(), 1)))
+  end
+end
+
+local function close(queue)
+  expire_with(queue.lock, last(queue.helper, HOLDERS))
+  expire_with(queue.helper, last(queue.helper, BY_DEADLINE))
+  if queue.moved then
+    -- What is left of a minimum hold may end before the deadline that waiters were given.
+    local lingering = first(queue.helper, RELEASED)
+    if lingering and queue.first_waiter then
+      tell(queue.first_waiter, queue.first_waiter.id)
+    end
+    if lingering or queue.holders == 0 then
+      wake_redisson(queue.lock)
+    end
+  end
+end

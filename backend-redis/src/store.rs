@@ -1,0 +1,186 @@
+//! The trait.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use distlock_core::backend::{
+    Acquired, Claim, ClaimId, Doorbell, Grant, Page, Place, Release, Released, Renewal, Renewed,
+    Scope, StoreUrl, Wake, async_trait,
+};
+use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
+use futures_util::FutureExt;
+use redis::{FromRedisValue, Value};
+use tokio::runtime::Handle;
+
+use crate::error::{from_driver, silent};
+use crate::line::Reply;
+use crate::options::Options;
+use crate::script::{Request, Verb};
+use crate::servers::{Servers, Traffic};
+use crate::{inspect, warnings};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
+
+/// Locks on Redis or Valkey. Clones share their connections.
+///
+/// ```no_run
+/// # use distlock_core::Client;
+/// # use distlock_redis::RedisStore;
+/// # async fn example() -> distlock_core::Result<()> {
+/// let store = RedisStore::connect(&"redis://localhost?namespace=billing".parse()?).await?;
+/// let guard = Client::new(store)?.lock("invoice/42").acquire().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RedisStore {
+    servers: Arc<Servers>,
+}
+
+impl RedisStore {
+    /// Connects to the server, the sentinels' primary or the cluster that the URL names.
+    ///
+    /// The schemes are `redis` and `valkey`, or `rediss` and `valkeys` for TLS, each alone or with
+    /// `+sentinel` or `+cluster`; and `redis+unix`. It fails within five seconds if the servers
+    /// cannot be reached or refuse the login.
+    pub async fn connect(url: &StoreUrl) -> Result<Self> {
+        Self::open(Options::parse(url)?).await
+    }
+
+    /// Connects to one server, with the address, login and TLS settings of the driver's client.
+    pub async fn from_client(client: &redis::Client, scope: Scope) -> Result<Self> {
+        let server = client.get_connection_info().clone();
+        Self::open(Options::for_server(server, &scope)).await
+    }
+
+    async fn open(options: Options) -> Result<Self> {
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, Servers::connect(Arc::new(options)));
+        let servers = Arc::new(connecting.await.map_err(|_| silent("Redis"))??);
+        Ok(Self { servers })
+    }
+
+    fn request(&self, name: &Name, verb: Verb) -> Request {
+        let keys = self.servers.options().layout.keys(name);
+        Request { keys, verb }
+    }
+
+    async fn send(&self, name: &Name, verb: Verb, traffic: Traffic) -> Result<Reply> {
+        let request = self.request(name, verb);
+        let line = self.servers.line_for(request.keys.slot, traffic)?;
+        self.servers.noting_outage(line.send(request).await)
+    }
+
+    async fn remove(&self, name: &Name, id: ClaimId, keep_for: Duration) -> Result<Released> {
+        let reply = self.send(name, Verb::Release { id, keep_for }, Traffic::Other);
+        Ok(match reply.await?.parse()? {
+            true => Released::Removed,
+            false => Released::Gone,
+        })
+    }
+
+    /// A grant that does not count yet stays in the store, where it keeps its turn. The client asks
+    /// again, or releases it on giving up. Undoing it from here could arrive after that next request.
+    fn standing(&self, claim: &Claim, reply: Reply, bell: Option<Doorbell>) -> Result<Acquired> {
+        let options = self.servers.options();
+        let grace_left = reply.connection.grace_left();
+        let (token, recheck_in) = match (&reply.value, grace_left) {
+            (Value::Int(0), _) => return Ok(Acquired::Busy),
+            (&Value::Int(token), None) => {
+                reply.require_replicas()?;
+                let grant = Grant::new(Token::new(token), claim.granted_lease());
+                return Ok(Acquired::Granted(grant));
+            }
+            (&Value::Int(token), Some(left)) if claim.queues() => (token, left),
+            (Value::Int(_), Some(left)) => {
+                return Err(Error::unavailable(format!(
+                    "Redis has restarted, and restart_grace forbids grants for {left:.1?} more"
+                )));
+            }
+            (place, _) => {
+                let (token, millis, is_foreign) =
+                    <(i64, u64, bool)>::from_redis_value_ref(place).map_err(from_driver)?;
+                if is_foreign && options.layout.is_shared_with_redisson() {
+                    reply.connection.listener.follow_redisson(claim.name());
+                }
+                (token, Duration::from_millis(millis))
+            }
+        };
+        let place = Place::new(Token::new(token), claim.waiting_lease()).recheck_in(recheck_in);
+        let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
+        Ok(Acquired::Queued(match bell {
+            Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
+            Some(bell) => place.woken_by(bell),
+            None => place,
+        }))
+    }
+}
+
+#[async_trait]
+impl DistLock for RedisStore {
+    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+        let request = self.request(claim.name(), Verb::Acquire(claim.clone()));
+        let line = self.servers.line_for(request.keys.slot, Traffic::Grants)?;
+        let bell = claim.queues().then(|| line.doorbell(claim));
+        let reply = line.send(request).await;
+        (self.servers).noting_outage(reply.and_then(|reply| self.standing(claim, reply, bell)))
+    }
+
+    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+        let verb = Verb::Renew(renewal.clone());
+        let reply = (self.send(renewal.claim.name(), verb, Traffic::Renewals)).await?;
+        let replicated = self.servers.noting_outage(reply.require_replicas());
+        match reply.parse()? {
+            true => replicated.map(|()| Renewed::ValidFor(renewal.claim.lease())),
+            false => Ok(Renewed::Gone),
+        }
+    }
+
+    async fn release(&self, release: &Release) -> Result<Released> {
+        let claim = &release.claim;
+        (self.remove(claim.name(), claim.id(), release.keep_for)).await
+    }
+
+    fn limits(&self) -> Limits {
+        Limits::full(Duration::from_secs(1))
+    }
+
+    fn token_base(&self) -> i64 {
+        self.servers.options().token_base
+    }
+
+    fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
+        let servers = Arc::new(self.servers.fork());
+        Some(Arc::new(Self { servers }))
+    }
+
+    fn reconnect(&self) {
+        self.servers.reconnect();
+    }
+
+    async fn inspect(&self, name: &Name) -> Result<LockStatus> {
+        let reply = self.send(name, Verb::Inspect, Traffic::Other).await?;
+        Ok(inspect::status(name.clone(), reply.parse()?))
+    }
+
+    async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
+        inspect::list(self, &self.servers, prefix, cursor).await
+    }
+
+    async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
+        // Redisson's ids have this form too. The fields of a hash that is no lock are left alone.
+        match claim_id.parse() {
+            Ok(id) => self.remove(name, id, Duration::ZERO).await,
+            Err(_) => Ok(Released::Gone),
+        }
+    }
+
+    async fn warnings(&self) -> Result<Vec<String>> {
+        warnings::collect(&self.servers).await
+    }
+}
+
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_tuple("RedisStore").field(self.servers.options())).finish()
+    }
+}
