@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
@@ -88,7 +89,7 @@ async fn carry(
     let is_cut = |isolated: &Isolated| isolated.contains(&from) || isolated.contains(&to);
     let mut server = None;
     let flow = async {
-        let server = server.insert(TcpStream::connect(target).await?);
+        let server = server.insert(connect(target).await?);
         server.set_nodelay(true)?;
         peer.set_nodelay(true)?;
         server.write_all(&first).await?;
@@ -102,6 +103,18 @@ async fn carry(
     // An error means that the deployment is gone.
     let _ = isolated.wait_for(|isolated| !is_cut(isolated)).await;
     Ok(())
+}
+
+/// The peer was not refused, so it will not try again as it would have. A new ZooKeeper leader
+/// opens its port just after its followers call, and would otherwise wait for them in vain.
+async fn connect(target: SocketAddr) -> io::Result<TcpStream> {
+    for _ in 0..40 {
+        if let Ok(stream) = TcpStream::connect(target).await {
+            return Ok(stream);
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    TcpStream::connect(target).await
 }
 
 /// Where `needle` first occurs.

@@ -3,6 +3,8 @@
 mod connection;
 mod rewrite;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::future::{pending, poll_fn};
 use std::io;
