@@ -1,0 +1,93 @@
+//! Minimum and maximum holds.
+
+use crate::kit::*;
+
+cases! {
+    a_minimum_outlasts_the_release: [MinHold],
+    a_minimum_longer_than_the_lease_outlasts_the_release: [MinHold],
+    a_minimum_that_waited_starts_at_the_grant: [MinHold],
+    a_minimum_that_is_over_delays_nobody: [MinHold],
+    a_waiter_that_gives_up_leaves_no_minimum: [MinHold],
+    a_job_started_on_many_hosts_runs_once: [MinHold],
+    a_maximum_ends_a_hold_that_is_being_renewed,
+    a_maximum_ends_a_hold_with_a_longer_lease,
+}
+
+async fn a_minimum_outlasts_the_release(cx: Context) -> Result<()> {
+    outlasts_the_release(&cx, LONG, cx.ttl()).await
+}
+
+async fn a_minimum_longer_than_the_lease_outlasts_the_release(cx: Context) -> Result<()> {
+    outlasts_the_release(&cx, cx.ttl(), 2 * cx.ttl()).await
+}
+
+async fn outlasts_the_release(cx: &Context, ttl: Duration, min_hold: Duration) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let started = Instant::now();
+    let guard = take(a.lock("x").ttl(ttl).at_least(min_hold)).await?;
+    // Queued before the release, so it was told of the lease and not of the minimum.
+    let waiter = b.enqueue(b.lock("x")).await?;
+    guard.release().await?;
+    waiter.granted_by(cx.soon() + min_hold).await.map(drop)?;
+    not_before(started, min_hold)
+}
+
+async fn a_minimum_that_waited_starts_at_the_grant(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let first = take(a.lock("x")).await?;
+    let waiter = b.enqueue(b.lock("x").at_least(cx.ttl())).await?;
+    sleep(cx.ttl() / 2).await;
+    let released = Instant::now();
+    first.release().await?;
+    drop(waiter.granted_by(cx.soon()).await?);
+    take_by(cx.after_expiry(), a.lock("x")).await.map(drop)?;
+    not_before(released, cx.ttl())
+}
+
+async fn a_minimum_that_is_over_delays_nobody(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let guard = take(a.lock("x").at_least(cx.ttl() / 2)).await?;
+    sleep(cx.ttl() / 2).await;
+    guard.release().await?;
+    take(b.lock("x")).await.map(drop)
+}
+
+async fn a_waiter_that_gives_up_leaves_no_minimum(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let guard = take(a.lock("x")).await?;
+    drop(b.enqueue(b.lock("x").at_least(LONG)).await?);
+    guard.release().await?;
+    take_by(cx.soon(), a.lock("x")).await.map(drop)
+}
+
+async fn a_job_started_on_many_hosts_runs_once(cx: Context) -> Result<()> {
+    let mut runs = 0;
+    for host in cx.actors::<4>().await? {
+        if let Some(guard) = host.lock("x").at_least(LONG).try_acquire().await? {
+            runs += 1;
+            guard.release().await?;
+        }
+        host.shutdown().await?;
+    }
+    ensure!(runs == 1, "the job ran {runs} times");
+    Ok(())
+}
+
+async fn a_maximum_ends_a_hold_that_is_being_renewed(cx: Context) -> Result<()> {
+    ends_the_hold(&cx, cx.ttl(), 2 * cx.ttl()).await
+}
+
+async fn a_maximum_ends_a_hold_with_a_longer_lease(cx: Context) -> Result<()> {
+    ends_the_hold(&cx, LONG, cx.ttl()).await
+}
+
+async fn ends_the_hold(cx: &Context, ttl: Duration, max_hold: Duration) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let started = Instant::now();
+    let hung = take(a.lock("x").ttl(ttl).at_most(max_hold)).await?;
+    // The holder gets a hundredth of its lease to stop in.
+    let next = take_by(cx.soon() + max_hold + ttl / 100, b.lock("x")).await?;
+    succeeds(&next, &hung)?;
+    not_before(started, max_hold)?;
+    refused(Lost, "renewing past the maximum", hung.renew().await).map(drop)
+}

@@ -1,0 +1,185 @@
+//! One set-up, and how its cases share it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use futures_util::future::LocalBoxFuture;
+use libtest_mimic::{Completion, Trial};
+use tokio::runtime::Builder;
+use tokio::sync::RwLock;
+
+use crate::case::{Case, Need};
+use crate::subject::{Connect, Subject, contain, random_word};
+use crate::{Context, Fixture, cases};
+
+type Body = Box<dyn FnOnce(Context) -> LocalBoxFuture<'static, Result<()>> + Send>;
+
+/// A named set-up of a store, and the cases to run on it: the whole suite, and any of your own.
+///
+/// Each case runs on a thread and a runtime of its own, and is reported as `target::topic::case`.
+#[must_use = "a target does nothing until it is added to a suite"]
+pub struct Target<F> {
+    name: String,
+    fixture: Arc<F>,
+    in_process: bool,
+    whole_suite: bool,
+    own: Vec<Entry>,
+}
+
+struct Entry {
+    name: String,
+    needs: &'static [Need],
+    disturbs: bool,
+    body: Body,
+}
+
+impl<F: Fixture + 'static> Target<F> {
+    /// The whole suite, on the store behind `fixture`.
+    pub fn new(name: impl Into<String>, fixture: F) -> Self {
+        Self {
+            name: name.into(),
+            fixture: Arc::new(fixture),
+            in_process: false,
+            whole_suite: true,
+            own: Vec::new(),
+        }
+    }
+
+    /// Says that other processes cannot reach this store. Where a case would kill a client's
+    /// process, it severs the client from the store instead.
+    pub fn in_process(mut self) -> Self {
+        self.in_process = true;
+        self
+    }
+
+    /// Leaves out the suite's cases, for a set-up that exists to show something else.
+    pub fn own_cases_only(mut self) -> Self {
+        self.whole_suite = false;
+        self
+    }
+
+    /// Adds a case of your own, which keeps to its namespace. It fails by an error or a panic.
+    pub fn case<R: Future<Output = Result<()>> + 'static>(
+        self,
+        name: &str,
+        case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
+    ) -> Self {
+        self.add(name, false, case)
+    }
+
+    /// Adds a case that has the servers to itself, and is followed by [`Fixture::heal`].
+    pub fn disturbing_case<R: Future<Output = Result<()>> + 'static>(
+        self,
+        name: &str,
+        case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
+    ) -> Self {
+        self.add(name, true, case)
+    }
+
+    /// For a store that is [broken](crate::broken) on purpose: adds `fails::CASE`, which passes
+    /// only if the suite's case of that name fails with `complaint` in its message.
+    ///
+    /// # Panics
+    ///
+    /// If the suite has no such case.
+    pub fn must_fail(mut self, case: &str, complaint: &'static str) -> Self {
+        let found = cases::all().find(|found| found.name() == case);
+        let found = found.unwrap_or_else(|| panic!("the suite has no case {case}"));
+        let inverted = move |cx| async move {
+            let Err(error) = (found.run)(cx).await else {
+                bail!("the case passed");
+            };
+            let message = format!("{error:#}");
+            ensure!(
+                message.contains(complaint),
+                "it failed for another reason: {message}"
+            );
+            Ok(())
+        };
+        self.own.push(Entry {
+            name: format!("fails::{case}"),
+            body: Box::new(move |cx| Box::pin(inverted(cx))),
+            ..found.into()
+        });
+        self
+    }
+
+    fn add<R: Future<Output = Result<()>> + 'static>(
+        mut self,
+        name: &str,
+        disturbs: bool,
+        case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
+    ) -> Self {
+        let fixture = self.fixture.clone();
+        let body: Body = Box::new(|cx| Box::pin(case(cx, fixture)));
+        self.own.push(Entry {
+            name: name.to_owned(),
+            needs: &[],
+            disturbs,
+            body,
+        });
+        self
+    }
+
+    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = Trial> {
+        let suite = cases::all().filter(|_| self.whole_suite).map(Entry::from);
+        let mut entries: Vec<_> = suite.chain(self.own).collect();
+        entries.sort_by_key(|entry| entry.disturbs);
+        let subject = Subject::new(connect, self.fixture, self.in_process);
+        let servers = Arc::new(RwLock::new(()));
+        entries.into_iter().map(move |entry| {
+            let (subject, servers) = (subject.clone(), servers.clone());
+            Trial::ignorable_test(format!("{}::{}", self.name, entry.name), move || {
+                let runtime = Builder::new_current_thread().enable_all().build()?;
+                let outcome = runtime.block_on(entry.run(subject.clone(), &servers));
+                // The fixture may go with the subject, and is free to block as it does.
+                drop((runtime, subject));
+                outcome.map_err(|error| format!("{error:#}").into())
+            })
+        })
+    }
+}
+
+impl From<&Case> for Entry {
+    fn from(case: &Case) -> Self {
+        let disturbs = |need: &Need| matches!(need, Need::With(hook) if hook.disturbs_servers());
+        Self {
+            name: case.name(),
+            needs: case.needs,
+            disturbs: case.needs.iter().any(disturbs),
+            body: Box::new(case.run),
+        }
+    }
+}
+
+impl Entry {
+    async fn run(self, subject: Arc<Subject>, servers: &RwLock<()>) -> Result<Completion> {
+        let namespace = format!("t{}", random_word());
+        let shared = servers.read().await;
+        if let Some(objection) = subject.objection(self.needs, &namespace).await? {
+            return Ok(Completion::ignored_with(objection));
+        }
+        let _alone = if self.disturbs {
+            drop(shared);
+            Some(servers.write().await)
+        } else {
+            None
+        };
+        let cx = Context::new(subject, namespace).await?;
+        let mut outcome = contain(&cx, self.body).await;
+        if self.disturbs {
+            outcome = outcome.and(cx.fixture().heal().await.context("healing the servers"));
+        }
+        cx.shut_down().await;
+        outcome.map(|()| Completion::Completed)
+    }
+}
+
+impl<F> fmt::Debug for Target<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Target")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
+    }
+}

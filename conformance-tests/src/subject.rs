@@ -1,0 +1,144 @@
+//! The store under test, and what it can do.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use distlock_core::{DistLock, ErrorKind, Limits, Name};
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::OnceCell;
+use url::form_urlencoded;
+
+use crate::case::Need;
+use crate::{Context, Fixture};
+
+/// Every wait in a case has a bound of its own. This one only keeps a run from hanging.
+const LONGEST_CASE: Duration = Duration::from_secs(300);
+
+pub(crate) type Opened = distlock_core::Result<Arc<dyn DistLock>>;
+pub(crate) type Connect = Arc<dyn Fn(String) -> LocalBoxFuture<'static, Opened> + Send + Sync>;
+
+pub(crate) fn boxed<F: Future<Output = Opened> + 'static>(
+    connect: impl Fn(String) -> F + Send + Sync + 'static,
+) -> Connect {
+    Arc::new(move |url| Box::pin(connect(url)))
+}
+
+pub(crate) struct Subject {
+    pub(crate) connect: Connect,
+    pub(crate) fixture: Arc<dyn Fixture>,
+    pub(crate) in_process: bool,
+    abilities: OnceCell<Abilities>,
+}
+
+pub(crate) struct Abilities {
+    pub(crate) limits: Limits,
+    inspect: bool,
+    list: bool,
+    evict: bool,
+    token_base: bool,
+}
+
+impl Subject {
+    pub(crate) fn new(connect: Connect, fixture: Arc<dyn Fixture>, in_process: bool) -> Arc<Self> {
+        Arc::new(Self {
+            connect,
+            fixture,
+            in_process,
+            abilities: OnceCell::new(),
+        })
+    }
+
+    /// Asks the store once, in the namespace of whoever comes first.
+    pub(crate) async fn abilities(&self, namespace: &str) -> Result<&Abilities> {
+        let probe = async || {
+            let url = self
+                .fixture
+                .url(namespace)
+                .await
+                .context("starting the store")?;
+            let store = (self.connect)(url.clone()).await.context("connecting")?;
+            let name = Name::new("probe")?;
+            let based = with_option(&url, "token_base", Some("1"));
+            anyhow::Ok(Abilities {
+                limits: store.limits(),
+                inspect: is_supported(store.inspect(&name).await),
+                list: is_supported(store.list(&name, None).await),
+                evict: is_supported(store.evict(&name, "nobody").await),
+                token_base: is_supported((self.connect)(based).await),
+            })
+        };
+        self.abilities.get_or_try_init(probe).await
+    }
+
+    /// Why a case with these needs does not apply, if it does not.
+    pub(crate) async fn objection(
+        &self,
+        needs: &[Need],
+        namespace: &str,
+    ) -> Result<Option<String>> {
+        // The fixture goes first, as it answers without starting a server.
+        for need in needs {
+            if let Need::With(hook) = need
+                && !self.fixture.offers(*hook)
+            {
+                return Ok(Some(format!("the fixture has no {hook:?} hook")));
+            }
+        }
+        let can = self.abilities(namespace).await?;
+        let objection = needs.iter().find_map(|need| match need {
+            Need::Modes if !can.limits.all_modes => Some("has only exclusive locks"),
+            Need::Fair if !can.limits.fair => Some("has no queue"),
+            Need::MinHold if !can.limits.min_hold => Some("has no minimum hold"),
+            Need::Inspect if !can.inspect => Some("cannot show who holds a lock"),
+            Need::List if !can.list => Some("cannot list its locks"),
+            Need::Evict if !can.evict => Some("cannot release by force"),
+            Need::TokenBase if !can.token_base => Some("refuses token_base"),
+            Need::Outside if self.in_process => Some("lives and dies with this process"),
+            _ => None,
+        });
+        Ok(objection.map(|objection| format!("the store {objection}")))
+    }
+}
+
+/// Any other error is left for the cases to find.
+fn is_supported<T>(answer: distlock_core::Result<T>) -> bool {
+    !answer.is_err_and(|error| error.kind() == ErrorKind::Unsupported)
+}
+
+/// Runs a case, turning a hang or a panic into a failure.
+pub(crate) async fn contain(
+    cx: &Context,
+    case: impl FnOnce(Context) -> LocalBoxFuture<'static, Result<()>>,
+) -> Result<()> {
+    let caught = AssertUnwindSafe(case(cx.clone())).catch_unwind();
+    let finished = tokio::time::timeout(LONGEST_CASE, caught).await;
+    let outcome = finished.map_err(|_| anyhow!("still running after {LONGEST_CASE:?}"))?;
+    outcome.unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied());
+        Err(anyhow!("panicked: {}", text.unwrap_or("no message")))
+    })
+}
+
+/// Letters and digits that no other run uses.
+pub(crate) fn random_word() -> String {
+    std::iter::repeat_with(|| fastrand::digit(36))
+        .take(12)
+        .collect()
+}
+
+/// The URL with one option set or removed. `url::Url` cannot do this, as it takes only one host.
+pub(crate) fn with_option(url: &str, key: &str, value: Option<&str>) -> String {
+    let (url, fragment) = url.split_at(url.find('#').unwrap_or(url.len()));
+    let (base, query) = url.split_once('?').unwrap_or((url, ""));
+    let others = form_urlencoded::parse(query.as_bytes()).filter(|(other, _)| other != key);
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(others)
+        .extend_pairs(value.map(|value| (key, value)))
+        .finish();
+    let separator = if query.is_empty() { "" } else { "?" };
+    format!("{base}{separator}{query}{fragment}")
+}

@@ -1,0 +1,94 @@
+//! The suite on the memory store, and proof that it catches each broken store.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use distlock_conformance::broken::Flaw;
+use distlock_conformance::{Fixture, Suite, Target};
+use distlock_core::backend::StoreUrl;
+use distlock_core::{DistLock, MemoryStore};
+
+fn main() -> ExitCode {
+    let suite =
+        Suite::new(open).target(Target::new("memory", At("memory://sound".into())).in_process());
+    Flaw::ALL
+        .iter()
+        .fold(suite, |suite, &flaw| suite.target(broken(flaw)))
+        .run()
+}
+
+/// `memory://FLAW` has that flaw.
+async fn open(url: String) -> distlock_core::Result<Arc<dyn DistLock>> {
+    let url = StoreUrl::parse(&url)?;
+    let store = Arc::new(MemoryStore::open(&url)?);
+    Ok(match url.location().parse::<Flaw>() {
+        Ok(flaw) => flaw.inject(store),
+        Err(_) => store,
+    })
+}
+
+struct At(String);
+
+#[async_trait]
+impl Fixture for At {
+    async fn url(&self, namespace: &str) -> anyhow::Result<String> {
+        Ok(format!("{}?namespace={namespace}", self.0))
+    }
+}
+
+fn broken(flaw: Flaw) -> Target<At> {
+    let caught_by: &[_] = match flaw {
+        Flaw::NoExpiry => &[
+            ("crashes::a_killed_holder_frees_the_lock", "in vain"),
+            (
+                "requests::a_claim_lives_as_long_as_its_grant_says",
+                "in vain",
+            ),
+        ],
+        Flaw::ReleasesOthers => &[
+            (
+                "requests::an_expired_claim_cannot_touch_the_next",
+                "removed something",
+            ),
+            (
+                "operate::force_with_a_token_removes_only_that_grant",
+                "should fail as \"lost\"",
+            ),
+        ],
+        Flaw::Revives => &[
+            (
+                "requests::an_expired_claim_stays_dead_though_nobody_came",
+                "was renewed",
+            ),
+            (
+                "operate::force_lets_the_next_in_and_tells_the_holder",
+                "the holder to hear",
+            ),
+        ],
+        Flaw::RepeatsTokens => &[
+            ("tokens::rise_across_releases", "came after token"),
+            (
+                "crashes::a_stopped_holder_is_fenced_off",
+                "came after token",
+            ),
+        ],
+        Flaw::FoldsNames => &[(
+            "names::that_differ_in_any_byte_are_different_locks",
+            "taking \"A\"",
+        )],
+        Flaw::JumpsQueue => &[
+            ("fairness::a_try_does_not_jump_the_queue", "should be busy"),
+            (
+                "fairness::waiters_are_granted_in_arrival_order",
+                "out of turn",
+            ),
+        ],
+        _ => panic!("no case is expected to catch {flaw}"),
+    };
+    let target = Target::new(flaw.to_string(), At(format!("memory://{flaw}")));
+    let expect = |target: Target<At>, &(case, complaint)| target.must_fail(case, complaint);
+    caught_by
+        .iter()
+        .fold(target.in_process().own_cases_only(), expect)
+}
