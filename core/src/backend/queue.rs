@@ -47,6 +47,7 @@ impl QueuedClaim {
 pub struct Queue {
     claims: Vec<QueuedClaim>,
     now: Duration,
+    left_some_out: bool,
 }
 
 impl Queue {
@@ -54,9 +55,24 @@ impl Queue {
     ///
     /// Before acting on an answer, a store must make sure that those cannot be renewed any more.
     pub fn new(mut claims: Vec<QueuedClaim>, now: Duration) -> Self {
+        let stored = claims.len();
         claims.retain(|claim| claim.expires_at > now);
         claims.sort_by_key(|claim| claim.token);
-        Self { claims, now }
+        Self {
+            left_some_out: claims.len() < stored,
+            claims,
+            now,
+        }
+    }
+
+    /// Whether [`new`](Self::new) met records that had expired.
+    pub fn met_expired(&self) -> bool {
+        self.left_some_out
+    }
+
+    /// The live claims in order: those that hold, and those that wait.
+    pub fn split(&self) -> (&[QueuedClaim], &[QueuedClaim]) {
+        self.claims.split_at(holders(self.modes()))
     }
 
     /// The records to store.
@@ -153,7 +169,7 @@ impl Queue {
     /// Whom to wake after a release: the holders, in case they have not heard, and the first waiter
     /// if it is behind a minimum hold, whose deadline may be earlier than the one it was told.
     pub fn wakes(&self) -> impl Iterator<Item = (ClaimId, Wake)> {
-        let (holding, waiting) = self.claims.split_at(holders(self.modes()));
+        let (holding, waiting) = self.split();
         let behind_min_hold = waiting
             .first()
             .filter(|_| holding.iter().any(|claim| claim.hold_count == 0));
