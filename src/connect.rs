@@ -22,6 +22,8 @@ pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
         "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
         #[cfg(feature = "etcd")]
         "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(&url).await?)),
+        #[cfg(feature = "sqlite")]
+        "sqlite" => Ok(Arc::new(distlock_sqlite::SqliteStore::connect(&url).await?)),
         #[cfg(feature = "zookeeper")]
         "zookeeper" => Ok(Arc::new(
             distlock_zookeeper::ZooKeeperStore::connect(&url).await?,

@@ -8,6 +8,12 @@ use sqlx::sqlite::SqliteConnectOptions;
 const OPTIONS: &[&str] = &["mode", "cache", "immutable", "vfs"];
 
 pub(crate) fn from_url(url: &StoreUrl) -> Result<SqliteConnectOptions> {
+    if url.scheme() != "sqlite" {
+        return Err(Error::invalid(format!(
+            "SQLite's scheme is sqlite://, not {}://",
+            url.scheme()
+        )));
+    }
     url.allow_options(OPTIONS)?;
     if url.location().is_empty() {
         return Err(Error::invalid(

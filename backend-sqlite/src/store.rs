@@ -37,9 +37,6 @@ pub struct SqliteStore {
 }
 
 impl SqliteStore {
-    /// The URL schemes that [`connect`](Self::connect) takes.
-    pub const SCHEMES: &[&str] = &["sqlite"];
-
     /// Opens `sqlite://PATH`, and creates the directory, the file and the tables if need be.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
         Self::with_options(options::from_url(url)?, url.scope().clone()).await
