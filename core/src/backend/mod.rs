@@ -45,7 +45,8 @@ use crate::{Error, LockStatus, Name, Result};
 ///   [`Release::keep_for`]) and never touches another live claim;
 /// - may be **cancelled** at any `.await`, which is how the client bounds it in time;
 /// - does not resend what may have arrived. It fails as [`Unavailable`], and the client resends;
-/// - counts a validity from the start of the call: the claim must live at least that long.
+/// - counts a validity from the start of the call: the claim must live at least that long. A store
+///   may give less than the lease asked for, if the validity says so.
 ///
 /// The watchdog starts the renewals that are due together at the same moment, so a [`Batcher`]
 /// turns them into few round trips.
