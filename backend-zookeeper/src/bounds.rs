@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::{Error, Limits, Result};
+use distlock_core::{Limits, Result};
 
 use crate::connection::Connection;
 use crate::error::{found, translate};
@@ -40,11 +40,6 @@ impl Bounds {
         if !options.chroot.is_empty() {
             // Servers accept any digest login: a wrong one shows only where an ACL needs it.
             found(client.get_data(&options.chroot).await)?;
-        }
-        if options.chroot.split('/').nth(1) == Some("zookeeper") {
-            return Err(Error::invalid(
-                "/zookeeper belongs to the servers, and cannot be the chroot",
-            ));
         }
         let members = client.get_config().await;
         Ok(Self {

@@ -1,11 +1,10 @@
 //! Where locks and claims are stored, and what their nodes hold.
 
-use std::fmt::Write as _;
 use std::time::Duration;
 
 use distlock_core::backend::{Claim, Scope};
 use distlock_core::{Error, Mode, Name, Result};
-use percent_encoding::percent_decode_str;
+use percent_encoding::{percent_decode_str, percent_encode_byte};
 use serde::{Deserialize, Serialize};
 use zookeeper_client::Stat;
 
@@ -70,9 +69,7 @@ fn escape(text: &str) -> String {
         // The servers check UTF-16 units, so they refuse all that needs a surrogate pair.
         let forbidden = matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);
         if forbidden || c == '/' || c == '%' || (reserved && at == 0) {
-            for byte in c.encode_utf8(&mut [0; 4]).bytes() {
-                _ = write!(escaped, "%{byte:02X}");
-            }
+            escaped.extend(c.encode_utf8(&mut [0; 4]).bytes().map(percent_encode_byte));
         } else {
             escaped.push(c);
         }

@@ -53,10 +53,14 @@ impl Options {
             connector.with_auth("digest", login.as_bytes())
         });
         let chroot = endpoints[0].path();
-        Ok(Self::new(connector, &servers.join(","), &chroot, acls))
+        Self::new(connector, &servers.join(","), &chroot, acls)
     }
 
-    pub(crate) fn from_cluster(connector: Connector, cluster: &str, acls: Acls<'_>) -> Self {
+    pub(crate) fn from_cluster(
+        connector: Connector,
+        cluster: &str,
+        acls: Acls<'_>,
+    ) -> Result<Self> {
         // The slashes of `tcp://` do not start the chroot.
         let last_host = cluster.rfind("://").map_or(0, |at| at + "://".len());
         let end = cluster[last_host..]
@@ -66,8 +70,13 @@ impl Options {
         Self::new(connector, &cluster[..end], chroot, acls)
     }
 
-    fn new(connector: Connector, servers: &str, chroot: &str, acls: Acls<'_>) -> Self {
-        Self {
+    fn new(connector: Connector, servers: &str, chroot: &str, acls: Acls<'_>) -> Result<Self> {
+        if chroot.split('/').next() == Some("zookeeper") {
+            return Err(Error::invalid(
+                "/zookeeper belongs to the servers, and cannot be the chroot",
+            ));
+        }
+        Ok(Self {
             // Validities rest on the driver's default pace of pings, and the client does the retrying.
             connector: connector
                 .with_connection_timeout(Duration::ZERO)
@@ -79,7 +88,7 @@ impl Options {
                 path => format!("/{path}"),
             },
             acls: acls.to_vec(),
-        }
+        })
     }
 
     pub(crate) fn connector(&self, session_timeout: Duration) -> Connector {

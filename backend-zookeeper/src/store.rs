@@ -53,7 +53,7 @@ impl ZooKeeperStore {
         acls: Acls<'_>,
         scope: Scope,
     ) -> Result<Self> {
-        Self::start(Options::from_cluster(connector, cluster, acls), scope).await
+        Self::start(Options::from_cluster(connector, cluster, acls)?, scope).await
     }
 
     async fn start(options: Options, scope: Scope) -> Result<Self> {

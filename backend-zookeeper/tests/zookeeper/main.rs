@@ -1,0 +1,73 @@
+//! The conformance suite on each set-up, and what is particular to ZooKeeper.
+
+mod curator;
+mod layout;
+mod sessions;
+mod support;
+mod urls;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use distlock_conformance::{Suite, Target};
+use distlock_testbed::{Setup, Testbed};
+use distlock_zookeeper::ZooKeeperStore;
+
+/// Adds each function as a case named after it.
+macro_rules! with_cases {
+    ($target:expr, $($module:ident::$case:ident),+ $(,)?) => {
+        $target$(.case(concat!(stringify!($module), "::", stringify!($case)), $module::$case))+
+    };
+}
+
+fn main() -> ExitCode {
+    let single = with_cases!(
+        Target::new("zookeeper", Testbed::new(Setup::Zookeeper)),
+        curator::each_side_excludes_and_wakes_the_other,
+        layout::claims_are_stored_as_documented,
+        layout::names_map_to_the_documented_paths,
+        layout::any_names_and_namespaces_stay_apart,
+        layout::a_newer_version_is_refused,
+        layout::a_busy_try_makes_no_node,
+        sessions::connections_are_capped_whatever_the_leases,
+        sessions::a_client_outlives_its_session,
+        sessions::a_resent_acquire_finds_its_node,
+        sessions::an_abandoned_acquire_leaves_no_node,
+        sessions::a_failed_release_is_finished_later,
+        sessions::a_waiter_hears_only_of_what_it_waits_for,
+        urls::a_connector_can_replace_the_url,
+    );
+    // It moves megabytes, and so would starve the short leases of other cases.
+    let single = single.disturbing_case(
+        "layout::listing_passes_the_reply_limit",
+        layout::listing_passes_the_reply_limit,
+    );
+    let ensemble = with_cases!(
+        Target::new("zookeeper-ensemble", Testbed::new(Setup::ZookeeperEnsemble)),
+        sessions::validity_allows_for_a_followers_late_report,
+        urls::one_address_for_an_ensemble_is_warned_of,
+    );
+    let digest = with_cases!(
+        Target::new("zookeeper-digest", Testbed::new(Setup::ZookeeperDigest)),
+        urls::a_login_keeps_its_nodes_to_itself,
+    );
+    let coarse = Testbed::new(Setup::Zookeeper).with_args([
+        "tickTime=2000",
+        "maxSessionTimeout=6000",
+        "-Dznode.container.checkIntervalMs=3600000",
+    ]);
+    let coarse = with_cases!(
+        Target::new("zookeeper-coarse", coarse).own_cases_only(),
+        layout::only_lock_nodes_of_our_own_are_deleted,
+        sessions::the_servers_bounds_are_kept,
+    );
+    Suite::new(|url: String| async move {
+        Ok(Arc::new(ZooKeeperStore::connect(&url.parse()?).await?) as _)
+    })
+    .target(single)
+    .target(coarse)
+    .target(digest)
+    .target(ensemble)
+    .test("urls::bad_urls_are_refused", urls::bad_urls_are_refused)
+    .run()
+}
