@@ -34,12 +34,13 @@ pub async fn java(source: impl AsRef<Path>) -> Result<Command> {
     let class_path = JARS
         .map(|jar| format!("/usr/share/java/{jar}.jar"))
         .join(":");
-    site.tool(&words![
+    let command = words![
         "java",
         "-XX:+UseSerialGC",
         "-XX:-UsePerfData",
         "-cp",
         class_path,
         copy
-    ])
+    ];
+    site.tool(&command)
 }

@@ -33,7 +33,7 @@ async fn servers_go_with_their_testbed() -> Result<()> {
 
 #[tokio::test]
 async fn a_server_that_cannot_start_is_an_error_with_its_log() {
-    let testbed = Testbed::new(Setup::Redis).with_args(["--no-such-setting", "1"]);
+    let testbed = Testbed::new(Setup::Redis).with_args(["--maxclients", "many"]);
     let error = testbed.url("any").await.unwrap_err().to_string();
-    assert!(error.contains("Bad directive"), "{error}");
+    assert!(error.contains("FATAL CONFIG FILE ERROR"), "{error}");
 }

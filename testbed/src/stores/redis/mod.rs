@@ -103,7 +103,7 @@ pub(super) async fn plan(setup: Setup, site: &Arc<Site>, args: &[String]) -> Res
         nodes.push(node(
             port,
             sentinel::config(&servers),
-            &words!["--sentinel"],
+            &["--sentinel".to_owned()],
         ));
     }
     Ok(Redis {
