@@ -88,6 +88,15 @@ impl Context {
         self.fixture().link(&self.namespace).await
     }
 
+    /// The same case, in another namespace.
+    pub(crate) fn elsewhere(&self, namespace: String, url: String) -> Self {
+        Self {
+            namespace,
+            url,
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn fixture(&self) -> &dyn Fixture {
         &*self.subject.fixture
     }

@@ -12,7 +12,7 @@ cases! {
     an_expired_guard_is_lost_whoever_came_since,
     the_holder_is_warned_and_then_told,
     odd_leases_last_as_long_as_the_guard_says,
-    the_longest_lease_is_honoured,
+    the_longest_lease_is_honoured: [Scratch],
     leases_past_a_limit_are_refused,
     waits_of_zero_and_for_ever_are_honoured,
     a_wait_that_ends_is_timed_out,

@@ -1,18 +1,23 @@
 //! The one list of cases, by topic. Long cases come first in a topic, so that a run ends sooner.
 
+mod access;
+mod costs;
 #[cfg(feature = "harness")]
 mod crashes;
 mod exclusion;
 mod fairness;
 mod hold_bounds;
+mod interruptions;
 mod leases;
 mod model;
 mod modes;
 mod names;
 mod operate;
+mod outages;
 mod reentrancy;
 mod release;
 mod requests;
+mod servers;
 mod several;
 mod tokens;
 mod watchdog;
@@ -20,8 +25,13 @@ mod watchdog;
 use crate::case::Case;
 
 const TOPICS: &[&[Case]] = &[
+    costs::CASES,
     exclusion::CASES,
     watchdog::CASES,
+    outages::CASES,
+    interruptions::CASES,
+    access::CASES,
+    servers::CASES,
     leases::CASES,
     reentrancy::CASES,
     tokens::CASES,

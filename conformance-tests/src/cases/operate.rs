@@ -13,7 +13,8 @@ cases! {
     status_shows_label_token_age_and_time_left: [Inspect],
     status_shows_a_minimum_hold_after_release: [Inspect, MinHold],
     expired_claims_are_not_shown: [Inspect, List],
-    list_takes_its_prefix_as_plain_text: [List],
+    list_shows_the_locks_that_are_held: [List],
+    list_takes_its_prefix_as_plain_text: [List, Scratch],
     list_shows_only_its_own_namespace: [List, Scratch],
     list_pages_through_many_locks: [List, Scratch],
     force_lets_the_next_in_and_tells_the_holder: [Inspect, Evict],
@@ -122,6 +123,15 @@ async fn expired_claims_are_not_shown(cx: Context) -> Result<()> {
         listed(&b, "").await?.is_empty(),
         "list shows an expired claim"
     );
+    Ok(())
+}
+
+async fn list_shows_the_locks_that_are_held(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let _guard = take(a.lock_all(["x/1", "x/2", "y"])).await?;
+    cycle(a.lock("x/3")).await?;
+    let found = listed(&b, "x/").await?;
+    ensure!(found.iter().eq(["x/1", "x/2"]), "the list is {found:?}");
     Ok(())
 }
 

@@ -17,31 +17,6 @@ impl Context {
     pub(crate) async fn bare(&self) -> Result<Bare> {
         Ok(Bare(self.store().await?))
     }
-
-    /// Removes every claim in the namespace, including those that no client knows of.
-    pub(crate) async fn sweep(&self) -> Result<()> {
-        self.shut_down().await;
-        let sweep = async {
-            let store = self.store().await?;
-            let mut cursor = None;
-            loop {
-                let page = match store.list("", cursor.as_deref()).await {
-                    Err(error) if error.kind() == super::Unsupported => return Ok(()),
-                    page => page?,
-                };
-                for lock in page.locks {
-                    for claim in lock.waiters.iter().chain(&lock.holders) {
-                        store.evict(&lock.name, &claim.id).await?;
-                    }
-                }
-                cursor = page.next;
-                if cursor.is_none() {
-                    return Ok(());
-                }
-            }
-        };
-        within(LONG, "the store to list them", sweep).await?
-    }
 }
 
 impl Bare {

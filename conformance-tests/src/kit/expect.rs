@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use distlock_core::backend::{Endpoint, StoreUrl};
 use distlock_core::{Error, ErrorKind, Guard, Hold, Lock, Token};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -110,7 +111,7 @@ pub(crate) async fn cycle(lock: Lock) -> Result<Token> {
 }
 
 /// Enough at once to travel together, and too few to keep other cases from the store.
-const WAVE: usize = 50;
+pub(crate) const WAVE: usize = 50;
 
 pub(crate) async fn take_many(locks: impl Iterator<Item = Lock>) -> Result<Vec<Guard>> {
     stream::iter(locks.map(take))
@@ -122,4 +123,16 @@ pub(crate) async fn take_many(locks: impl Iterator<Item = Lock>) -> Result<Vec<G
 pub(crate) async fn release_many(guards: Vec<Guard>) -> Result<()> {
     let releases = stream::iter(guards.into_iter().map(Guard::release));
     Ok(releases.buffer_unordered(WAVE).try_collect().await?)
+}
+
+/// Nothing that can be printed of the error may hold the URL's password.
+pub(crate) fn keeps_the_password(url: &str, error: Error) -> Result<()> {
+    let endpoints = StoreUrl::parse(url)?.endpoints().unwrap_or_default();
+    let printed = format!("{error:?} {:#}", anyhow::Error::from(error.clone()));
+    let mut passwords = endpoints.iter().filter_map(Endpoint::password);
+    ensure!(
+        !passwords.any(|it| !it.is_empty() && printed.contains(&it)),
+        "an error shows the password"
+    );
+    Ok(())
 }

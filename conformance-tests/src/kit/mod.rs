@@ -6,12 +6,15 @@
 mod actor;
 mod bare;
 mod expect;
+mod faults;
 mod spy;
 
 pub(crate) use std::time::Duration;
 
 pub(crate) use anyhow::{Context as _, Result, bail, ensure};
-pub(crate) use distlock_core::ErrorKind::{Invalid, Lost, TimedOut, Unsupported};
+pub(crate) use distlock_core::ErrorKind::{
+    Denied, Invalid, Lost, TimedOut, Unavailable, Unsupported,
+};
 pub(crate) use distlock_core::{Guard, Lock, Mode};
 pub(crate) use futures_util::future::try_join_all;
 pub(crate) use tokio::time::{Instant, sleep, sleep_until};
@@ -19,6 +22,7 @@ pub(crate) use tokio::time::{Instant, sleep, sleep_until};
 pub(crate) use self::actor::{Actor, Waiter, in_mode};
 pub(crate) use self::bare::Bare;
 pub(crate) use self::expect::*;
+pub(crate) use self::faults::{requests_of, strike};
 pub(crate) use crate::Context;
 pub(crate) use crate::case::cases;
 

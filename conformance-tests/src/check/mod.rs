@@ -1,5 +1,7 @@
 //! The gentle cases, for a store that is in use.
 
+mod confined;
+
 use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
@@ -7,11 +9,14 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use distlock_core::backend::StoreUrl;
-use distlock_core::{Error, Result};
+use distlock_core::{Error, ErrorKind, Result};
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
+use self::confined::{Touched, confine};
 use crate::case::{Case, Need};
+use crate::kit::{LONG, within};
 use crate::subject::{Opened, Subject, boxed, contain, random_word, with_option};
 use crate::{Context, Fixture, cases};
 
@@ -20,10 +25,13 @@ const CASES_AT_ONCE: usize = 6;
 
 /// Runs the cases that need only the public API and little of the server, in throwaway namespaces.
 ///
-/// It starts no process, breaks no connection and touches no other namespace.
+/// It starts no process, breaks no connection and touches no lock but its own. If the URL has a
+/// namespace, the account's rights may end there, so the check stays inside it, and its throwaway
+/// namespaces are prefixes on the names.
 pub struct Check {
     subject: Arc<Subject>,
     namespace: String,
+    touched: Touched,
 }
 
 /// What a [`Check`] found.
@@ -77,27 +85,19 @@ impl Check {
         url: &str,
         connect: impl Fn(String) -> F + Send + Sync + 'static,
     ) -> Result<Self> {
-        let scope = StoreUrl::parse(url)?.scope().clone();
-        let own = scope.namespace().unwrap_or("distlock");
-        let namespace = format!("{own}-check-{}", random_word());
-        // Cases add a few bytes more.
-        if scope
-            .with_namespace(&format!("{namespace}-000-more"))
-            .is_err()
-        {
-            return Err(Error::invalid(
-                "the namespace is too long to put a throwaway one under it",
-            ));
-        }
+        let home = StoreUrl::parse(url)?.scope().namespace().map(str::to_owned);
+        let touched = Touched::default();
+        let connect = confine(boxed(connect), home, touched.clone());
         let fixture = Arc::new(InUse(with_option(url.trim(), "token_base", None)));
+        let namespace = format!("distlock-check-{}", random_word());
         Ok(Self {
-            subject: Subject::new(boxed(connect), fixture, false),
+            subject: Subject::new(connect, fixture, false),
             namespace,
+            touched,
         })
     }
 
-    /// What every namespace that the check uses starts with. It starts with the URL's own, if
-    /// there is one, as the account's rights may go no further.
+    /// What each of the throwaway namespaces starts with.
     pub fn namespace(&self) -> &str {
         &self.namespace
     }
@@ -139,15 +139,40 @@ impl Check {
             () = stop => true,
         };
         report.interrupted = interrupted;
-        for cx in under_way.into_inner() {
-            if let Err(error) = cx.sweep().await {
-                let namespace = cx.namespace();
-                report.warnings.push(format!(
-                    "Claims in {namespace} are left to expire: {error:#}."
-                ));
-            }
+        let left = under_way.into_inner();
+        let sweeps = join_all(left.iter().map(|cx| self.sweep(cx))).await;
+        if let Some(error) = sweeps.into_iter().find_map(Result::err) {
+            report.warnings.push(format!(
+                "Some of the check's claims are left to expire: {error:#}."
+            ));
         }
         Ok(report)
+    }
+
+    /// Removes what the case left, including claims that none of its clients knows of.
+    async fn sweep(&self, cx: &Context) -> anyhow::Result<()> {
+        cx.shut_down().await;
+        let names = self
+            .touched
+            .lock()
+            .get(cx.namespace())
+            .cloned()
+            .unwrap_or_default();
+        let evict_all = async {
+            let store = (self.subject.connect)(cx.url().to_owned()).await?;
+            for name in &names {
+                let lock = store.inspect(name).await?;
+                for claim in lock.waiters.iter().chain(&lock.holders) {
+                    store.evict(name, &claim.id).await?;
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        match within(cx.ttl() + LONG / 3, "the store to answer", evict_all).await? {
+            // Such a store's own expiry has to do.
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
+            swept => Ok(swept?),
+        }
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {
@@ -169,7 +194,7 @@ impl Check {
             under_way.lock().push(cx.clone());
             let outcome = contain(&cx, case.run).await;
             // One that fails stays on the list, for another try at the end.
-            if cx.sweep().await.is_ok() {
+            if self.sweep(&cx).await.is_ok() {
                 under_way
                     .lock()
                     .retain(|other| other.namespace() != cx.namespace());
