@@ -1,0 +1,73 @@
+//! ACL users and certificates.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use distlock_conformance::Context;
+use distlock_core::{ErrorKind, Mode};
+use distlock_testbed::Testbed;
+
+use crate::kit::{Admin, LONG, claim, fails_as, granted, key};
+
+/// Makes a user with these rules, and returns its URL for the case's namespace.
+async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String> {
+    let user = cx.namespace();
+    let command = [&["ACL", "SETUSER", user, "on", ">secret"], rules].concat();
+    admin.exec(&command).await?;
+    Ok(cx.url().replace("://", &format!("://{user}:secret@")))
+}
+
+pub(crate) async fn a_forbidden_name_fails_only_its_own_request(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let admin = Admin::for_key(&testbed, "").await?;
+    let rules = ["+@all", "&*", "~*\x1f", "~*\x1fours/*"];
+    let store = cx.open(&user_with(&cx, &admin, &rules).await?).await?;
+    let ours = claim("ours/a", Mode::Exclusive, LONG)?;
+    let theirs = claim("theirs/a", Mode::Exclusive, LONG)?;
+
+    let (refused, allowed) = tokio::join!(store.acquire(&theirs), store.acquire(&ours));
+    fails_as(ErrorKind::Denied, refused);
+    granted(allowed?).map(drop)
+}
+
+pub(crate) async fn a_user_without_channels_is_denied_at_once(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let admin = Admin::for_key(&testbed, "").await?;
+    let url = user_with(&cx, &admin, &["+@all", "~*", "resetchannels"]).await?;
+    assert!(fails_as(ErrorKind::Denied, cx.open(&url).await).contains("channel"));
+    Ok(())
+}
+
+pub(crate) async fn a_user_who_cannot_set_expiry_leaves_nothing_locked(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let admin = Admin::for_key(&testbed, "").await?;
+    for missing in ["-pexpire", "-set", "-hset"] {
+        let url = user_with(&cx, &admin, &["+@all", "~*", "&*", missing]).await?;
+        let store = cx.open(&url).await?;
+        let refused = claim(missing, Mode::Exclusive, LONG)?;
+        fails_as(ErrorKind::Denied, store.acquire(&refused).await);
+        let lock = key(cx.namespace(), missing);
+        assert!(!admin.run::<bool>(&["EXISTS", &lock]).await?);
+    }
+    Ok(())
+}
+
+pub(crate) async fn certificates_are_verified_both_ways(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let (address, options) = cx.url().split_once('?').expect("the URL has options");
+    let without = |unwanted: &[&str]| {
+        let is_wanted = |option: &&str| !unwanted.iter().any(|name| option.starts_with(name));
+        let options: Vec<_> = options.split('&').filter(is_wanted).collect();
+        format!("{address}?{}", options.join("&"))
+    };
+    let untrusted = cx.open(&without(&["tls_ca"])).await;
+    assert!(fails_as(ErrorKind::Denied, untrusted).contains("certificate"));
+    // The server's refusal comes after the handshake, and the reset that follows can overtake it.
+    assert!(cx.open(&without(&["tls_cert", "tls_key"])).await.is_err());
+    cx.open(&without(&[])).await.map(drop)
+}

@@ -1,0 +1,123 @@
+//! What is done about a server that can lose acknowledged writes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use distlock_conformance::{Context, Fixture};
+use distlock_core::backend::{Release, Released, Renewal, Renewed};
+use distlock_core::{ErrorKind, Mode};
+use distlock_testbed::Testbed;
+use tokio::time::{Instant, timeout};
+
+use crate::kit::{Admin, FAILOVER, LONG, SOON, claim, fails_as, granted, queue_up, until};
+
+/// On a server that has no replica.
+pub(crate) async fn an_unreplicated_grant_is_refused_and_undone(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let url = format!("{}&min_replicas=1", cx.url());
+    let (careful, plain) = (cx.connect(&url).await?, cx.client().await?);
+    let refused = careful.lock("a").ttl(LONG).wait(cx.slack()).acquire().await;
+    assert!(fails_as(ErrorKind::Unavailable, refused).contains("min_replicas"));
+    let _guard = plain.lock("a").wait(SOON).acquire().await?;
+
+    let (store, held) = (cx.open(&url).await?, claim("b", Mode::Exclusive, LONG)?);
+    let token = granted(cx.store().await?.acquire(&held).await?)?;
+    let renewal = Renewal::new(held.clone(), token, 1);
+    fails_as(ErrorKind::Unavailable, store.renew(&renewal).await);
+    let release = Release::new(held, Duration::ZERO);
+    assert_eq!(store.release(&release).await?, Released::Removed);
+    Ok(())
+}
+
+pub(crate) async fn a_deposed_primary_cannot_renew_or_hand_over(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let url = format!("{}&min_replicas=1", cx.url());
+    let (a, b) = (cx.connect(&url).await?, cx.connect(&url).await?);
+    let renewed = a.lock("renewed").ttl(cx.ttl()).acquire().await?;
+    let released = a.lock("handed").ttl(3 * cx.ttl()).acquire().await?;
+    let waiter = queue_up(&b, "handed").await?;
+    let old_primary = testbed.leader(cx.namespace(), "handed").await?;
+
+    testbed.isolate(old_primary).await?;
+    released.release().await?;
+    let lost = async {
+        timeout(cx.ttl() + cx.slack(), renewed.lost()).await?;
+        anyhow::Ok(())
+    };
+    let handed = async {
+        let guard = timeout(FAILOVER, waiter).await???;
+        // Had the old primary's word been taken, the new one would not know of this holder.
+        let moved = async || Ok(testbed.leader(cx.namespace(), "handed").await? != old_primary);
+        until("another server is the primary", cx.slack(), moved).await?;
+        let holders = b.status("handed").await?.holders;
+        assert_eq!(holders[0].token, Some(guard.token()));
+        Ok(())
+    };
+    tokio::try_join!(lost, handed).map(drop)
+}
+
+pub(crate) async fn grants_wait_out_the_restart_grace(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    const GRACE: Duration = Duration::from_secs(4);
+    let holder = claim("held", Mode::Exclusive, LONG)?;
+    let token = granted(cx.store().await?.acquire(&holder).await?)?;
+    let before_restart = Instant::now();
+    testbed.restart().await?;
+
+    let for_long = cx.open(&format!("{}&restart_grace=1h", cx.url())).await?;
+    let once = claim("tried", Mode::Exclusive, LONG)?.with_queueing(false);
+    let refused = fails_as(ErrorKind::Unavailable, for_long.acquire(&once).await);
+    assert!(refused.contains("restart_grace"));
+    let renewed = for_long.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed, Renewed::ValidFor(LONG));
+
+    let briefly = cx.connect(&format!("{}&restart_grace=4s", cx.url())).await?;
+    let _guard = briefly.lock("awaited").wait(GRACE + SOON).acquire().await?;
+    assert!(before_restart.elapsed() >= GRACE);
+    Ok(())
+}
+
+pub(crate) async fn a_full_server_still_renews_and_releases(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (admin, store) = (Admin::for_key(&testbed, "").await?, cx.store().await?);
+    let (holder, newcomer) = (claim("a", Mode::Exclusive, LONG)?, claim("b", Mode::Exclusive, LONG)?);
+    let token = granted(store.acquire(&holder).await?)?;
+
+    admin.exec(&["CONFIG", "SET", "maxmemory", "1"]).await?;
+    let acquired = store.acquire(&newcomer).await;
+    let renewed = store.renew(&Renewal::new(holder.clone(), token, 1)).await;
+    let released = store.release(&Release::new(holder, Duration::ZERO)).await;
+    admin.exec(&["CONFIG", "SET", "maxmemory", "0"]).await?;
+
+    assert!(fails_as(ErrorKind::Unavailable, acquired).contains("OOM"));
+    assert_eq!(renewed?, Renewed::ValidFor(LONG));
+    assert_eq!(released?, Released::Removed);
+    assert!(store.inspect(newcomer.name()).await?.is_free());
+    Ok(())
+}
+
+pub(crate) async fn unsafe_settings_are_warned_of(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (admin, store) = (Admin::for_key(&testbed, "").await?, cx.store().await?);
+    let limit = |bytes, policy| ["CONFIG", "SET", "maxmemory", bytes, "maxmemory-policy", policy];
+    admin.exec(&limit("1gb", "volatile-lru")).await?;
+    let evicting = store.warnings().await;
+    admin.exec(&limit("0", "noeviction")).await?;
+    assert!(evicting?.concat().contains("volatile-lru"));
+
+    let [forgetful] = &store.warnings().await?[..] else {
+        panic!("a server with the defaults deserves one warning")
+    };
+    assert!(forgetful.contains("append-only"));
+    let graceful = cx.open(&format!("{}&restart_grace=30s", cx.url())).await?;
+    assert_eq!(graceful.warnings().await?, [""; 0]);
+    Ok(())
+}

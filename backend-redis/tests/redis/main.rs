@@ -1,0 +1,100 @@
+//! The conformance suite on every Redis set-up, and the cases that are about Redis alone.
+
+mod access;
+mod durability;
+mod kit;
+mod layout;
+mod redisson;
+mod topology;
+mod urls;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use distlock_conformance::{Suite, Target};
+use distlock_redis::RedisStore;
+use distlock_testbed::{Setup, Testbed};
+
+/// Adds cases to a target, each under the path of its function.
+macro_rules! with {
+    ($target:expr, $method:ident: $($topic:ident::$case:ident),+ $(,)?) => {
+        $target$(.$method(concat!(stringify!($topic), "::", stringify!($case)), $topic::$case))+
+    };
+}
+
+/// What must hold wherever the scripts run.
+fn target(setup: Setup) -> Target<Testbed> {
+    with!(Target::new(setup.name(), Testbed::new(setup)), case:
+        layout::random_names_and_namespaces_never_meet,
+        topology::a_silent_subscription_sends_its_waiter_back,
+    )
+}
+
+/// What must hold wherever a plain connection can play another program's part.
+fn target_with_neighbours(setup: Setup) -> Target<Testbed> {
+    with!(target(setup), case:
+        layout::a_holder_is_one_field_with_its_hold_count,
+        layout::the_hash_lives_as_long_as_its_longest_holder,
+        layout::deleting_the_hash_frees_the_lock,
+        layout::other_data_fails_only_its_own_request,
+        redisson::its_release_wakes_our_waiter,
+        redisson::its_expiry_lets_our_waiter_in,
+        redisson::our_release_wakes_its_waiters,
+        redisson::its_holder_is_shown_and_can_be_evicted,
+    )
+}
+
+fn single_server(setup: Setup) -> Target<Testbed> {
+    let target = with!(target_with_neighbours(setup), case:
+        access::a_forbidden_name_fails_only_its_own_request,
+        access::a_user_without_channels_is_denied_at_once,
+        access::a_user_who_cannot_set_expiry_leaves_nothing_locked,
+        durability::an_unreplicated_grant_is_refused_and_undone,
+        layout::the_helper_key_is_as_documented,
+        layout::a_newer_layout_is_refused_and_left_alone,
+        layout::tokens_rise_while_the_clock_is_behind,
+        redisson::its_channel_is_left_when_nobody_waits,
+        urls::the_path_picks_the_database,
+        urls::the_drivers_client_and_a_socket_reach_the_same_locks,
+        urls::the_wrong_topology_is_named,
+    );
+    with!(target, disturbing_case:
+        durability::grants_wait_out_the_restart_grace,
+        durability::a_full_server_still_renews_and_releases,
+        durability::unsafe_settings_are_warned_of,
+    )
+}
+
+fn sentinel() -> Target<Testbed> {
+    let target = with!(target(Setup::RedisSentinel), case:
+        urls::the_wrong_topology_is_named,
+        urls::sentinels_have_their_own_login,
+    );
+    with!(target, disturbing_case:
+        durability::a_deposed_primary_cannot_renew_or_hand_over,
+        topology::a_client_leaves_a_deposed_primary,
+    )
+}
+
+fn cluster() -> Target<Testbed> {
+    let target = with!(target_with_neighbours(Setup::RedisCluster), case:
+        urls::the_wrong_topology_is_named,
+    );
+    with!(target, disturbing_case:
+        topology::a_hold_and_a_waiter_follow_their_slot,
+        topology::a_frozen_node_stalls_no_other,
+    )
+}
+
+fn main() -> ExitCode {
+    Suite::new(|url: String| async move {
+        Ok(Arc::new(RedisStore::connect(&url.parse()?).await?) as _)
+    })
+    .test("urls::bad_ones_name_the_cause", urls::bad_ones_name_the_cause)
+    .target(single_server(Setup::Redis))
+    .target(single_server(Setup::Valkey))
+    .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
+    .target(sentinel())
+    .target(cluster())
+    .run()
+}

@@ -1,0 +1,102 @@
+//! URLs, and the other way to make a store.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use distlock_conformance::Context;
+use distlock_core::backend::Scope;
+use distlock_core::{Client, ErrorKind};
+use distlock_redis::RedisStore;
+use distlock_testbed::{Setup, Testbed};
+use tokio::net::{TcpStream, UnixListener};
+
+use crate::kit::{Admin, endpoints, fails_as};
+
+pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    for (scheme, rest, cause) in [
+        ("mysql", "", "not a Redis scheme"),
+        ("redis+ring", "", "not a Redis scheme"),
+        ("redis", ",127.0.0.1:2", "several hosts"),
+        ("redis", "/one", "database"),
+        ("redis", "?colour=red", "min_replicas"),
+        ("redis", "?tls_ca=ca.pem", "no option \"tls_ca\""),
+        ("redis", "?sentinel_password=hunter2", "no option"),
+        ("redis", "?protocol=4", "protocol"),
+        ("redis", "?min_replicas=-1", "min_replicas"),
+        ("redis", "?restart_grace=soon", "restart_grace"),
+        ("redis", "?restart_grace=infinity", "at most 30 days"),
+        ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
+        ("rediss", "?tls_key=Cargo.toml", "go together"),
+        ("rediss", "?tls_cert=Cargo.toml&tls_key=Cargo.toml", "bad file"),
+        ("redis+sentinel", "", "service"),
+        ("valkey+sentinel", "/locks/one", "database"),
+        ("redis+cluster", ",", "address"),
+    ] {
+        let url = format!("{scheme}://me:hunter2@127.0.0.1:1{rest}").parse()?;
+        let text = fails_as(ErrorKind::Invalid, runtime.block_on(RedisStore::connect(&url)));
+        assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
+    }
+    Ok(())
+}
+
+pub(crate) async fn the_path_picks_the_database(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let in_database = |number| cx.url().replace('?', &format!("/{number}?protocol=resp2&"));
+    let _first = cx.client().await?.lock("a").acquire().await?;
+    let other = cx.connect(&in_database(3)).await?;
+    assert!(other.lock("a").try_acquire().await?.is_some());
+    fails_as(ErrorKind::Invalid, cx.open(&in_database(9999)).await);
+    Ok(())
+}
+
+pub(crate) async fn the_drivers_client_and_a_socket_reach_the_same_locks(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let _guard = cx.client().await?.lock("a").acquire().await?;
+
+    let driver = Admin::for_key(&testbed, "").await?.client;
+    let scope = Scope::default().with_namespace(cx.namespace())?;
+    let client = Client::new(RedisStore::from_client(&driver, scope).await?)?;
+    assert!(client.lock("a").try_acquire().await?.is_none());
+
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("redis.sock");
+    let (socket, server) = (UnixListener::bind(&path)?, testbed.endpoints().await?[0]);
+    tokio::spawn(async move {
+        let (mut near, _) = socket.accept().await?;
+        tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(server).await?).await
+    });
+    let url = format!("redis+unix://{}?db=0&namespace={}", path.display(), cx.namespace());
+    assert!(!cx.connect(&url).await?.status("a").await?.is_free());
+    Ok(())
+}
+
+pub(crate) async fn the_wrong_topology_is_named(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let endpoint = &endpoints(&testbed).await?[0];
+    let (_, server) = endpoint.expose_url().split_once("://").expect("a scheme");
+    let (url, cause) = match testbed.setup() {
+        Setup::RedisCluster => (format!("redis://{server}"), "redis+cluster://"),
+        Setup::RedisSentinel => {
+            let sentinel = testbed.endpoints().await?[0];
+            (format!("redis://{sentinel}"), "redis+sentinel://")
+        }
+        _ => (format!("redis+cluster://{server}"), "cluster support disabled"),
+    };
+    let text = fails_as(ErrorKind::Invalid, cx.open(&url).await);
+    assert!(text.contains(cause), "{text}");
+    Ok(())
+}
+
+pub(crate) async fn sentinels_have_their_own_login(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let endpoint = &endpoints(&testbed).await?[0];
+    let [user, password] = [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
+    let with = |password| format!("{}&sentinel_user={user}&sentinel_password={password}", cx.url());
+    let store = RedisStore::connect(&with(&*password).parse()?).await?;
+    assert!(!format!("{store:?}").contains(&password));
+    fails_as(ErrorKind::Denied, cx.open(&with("mistaken")).await);
+
+    let other_service = cx.url().replacen('?', "-not?", 1);
+    fails_as(ErrorKind::Invalid, cx.open(&other_service).await);
+    Ok(())
+}
