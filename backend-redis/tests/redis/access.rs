@@ -58,7 +58,10 @@ pub(crate) async fn a_user_who_cannot_set_expiry_leaves_nothing_locked(
     Ok(())
 }
 
-pub(crate) async fn certificates_are_verified_both_ways(cx: Context, _: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn certificates_are_verified_both_ways(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
     let (address, options) = cx.url().split_once('?').expect("the URL has options");
     let without = |unwanted: &[&str]| {
         let is_wanted = |option: &&str| !unwanted.iter().any(|name| option.starts_with(name));

@@ -78,7 +78,9 @@ pub(crate) async fn grants_wait_out_the_restart_grace(
     let renewed = for_long.renew(&Renewal::new(holder, token, 1)).await?;
     assert_eq!(renewed, Renewed::ValidFor(LONG));
 
-    let briefly = cx.connect(&format!("{}&restart_grace=4s", cx.url())).await?;
+    let briefly = cx
+        .connect(&format!("{}&restart_grace=4s", cx.url()))
+        .await?;
     let _guard = briefly.lock("awaited").wait(GRACE + SOON).acquire().await?;
     assert!(before_restart.elapsed() >= GRACE);
     Ok(())
@@ -89,7 +91,10 @@ pub(crate) async fn a_full_server_still_renews_and_releases(
     testbed: Arc<Testbed>,
 ) -> Result<()> {
     let (admin, store) = (Admin::for_key(&testbed, "").await?, cx.store().await?);
-    let (holder, newcomer) = (claim("a", Mode::Exclusive, LONG)?, claim("b", Mode::Exclusive, LONG)?);
+    let (holder, newcomer) = (
+        claim("a", Mode::Exclusive, LONG)?,
+        claim("b", Mode::Exclusive, LONG)?,
+    );
     let token = granted(store.acquire(&holder).await?)?;
 
     admin.exec(&["CONFIG", "SET", "maxmemory", "1"]).await?;
@@ -105,9 +110,21 @@ pub(crate) async fn a_full_server_still_renews_and_releases(
     Ok(())
 }
 
-pub(crate) async fn unsafe_settings_are_warned_of(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn unsafe_settings_are_warned_of(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let (admin, store) = (Admin::for_key(&testbed, "").await?, cx.store().await?);
-    let limit = |bytes, policy| ["CONFIG", "SET", "maxmemory", bytes, "maxmemory-policy", policy];
+    let limit = |bytes, policy| {
+        [
+            "CONFIG",
+            "SET",
+            "maxmemory",
+            bytes,
+            "maxmemory-policy",
+            policy,
+        ]
+    };
     admin.exec(&limit("1gb", "volatile-lru")).await?;
     let evicting = store.warnings().await;
     admin.exec(&limit("0", "noeviction")).await?;

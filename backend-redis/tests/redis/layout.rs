@@ -33,14 +33,23 @@ pub(crate) async fn a_holder_is_one_field_with_its_hold_count(
     let id = client.status(name).await?.holders.remove(0).id;
     id.parse::<ClaimId>()?;
     let with_count = |count: &str| Fields::from([(id.clone(), count.to_owned())]);
-    assert_eq!(admin.run::<Fields>(&["HGETALL", name]).await?, with_count("1"));
+    assert_eq!(
+        admin.run::<Fields>(&["HGETALL", name]).await?,
+        with_count("1")
+    );
     assert!((20_000..=30_000).contains(&admin.run::<i64>(&["PTTL", name]).await?));
 
     let inner = owner.lock(name).ttl(LONG).acquire().await?;
     let waiter = queue_up(&client, name).await?;
-    assert_eq!(admin.run::<Fields>(&["HGETALL", name]).await?, with_count("2"));
+    assert_eq!(
+        admin.run::<Fields>(&["HGETALL", name]).await?,
+        with_count("2")
+    );
     inner.release().await?;
-    assert_eq!(admin.run::<Fields>(&["HGETALL", name]).await?, with_count("1"));
+    assert_eq!(
+        admin.run::<Fields>(&["HGETALL", name]).await?,
+        with_count("1")
+    );
 
     outer.release().await?;
     timeout(SOON, waiter).await???.release().await?;
@@ -70,13 +79,20 @@ pub(crate) async fn the_helper_key_is_as_documented(
     let entries: Vec<String> = admin.run(&["ZRANGE", &helper, "0", "-1"]).await?;
     assert_eq!(entries.len(), 6, "{entries:?}");
     let (id, deadline) = (holder.id(), format!("{deadline:015}"));
-    for index in [format!("i{id}"), format!("d{deadline}"), format!("h{deadline}")] {
+    for index in [
+        format!("i{id}"),
+        format!("d{deadline}"),
+        format!("h{deadline}"),
+    ] {
         let entry = format!("{index} {deadline} holds {record}");
         assert!(entries.contains(&entry), "{entries:?} lacks {entry}");
     }
     let words: Vec<_> = entries[5].splitn(4, ' ').collect();
     assert_eq!(words[0], format!("w{:019}", place.token.get()));
-    assert_eq!(words[3], format!("1 {} {} 3 a label", waiter.id(), place.token));
+    assert_eq!(
+        words[3],
+        format!("1 {} {} 3 a label", waiter.id(), place.token)
+    );
     let channel = format!("distlock:{}", key(cx.namespace(), words[2]));
     let (_, listeners): (String, u32) = admin.run(&["PUBSUB", "NUMSUB", &channel]).await?;
     assert_eq!(listeners, 1);
@@ -89,7 +105,10 @@ pub(crate) async fn the_hash_lives_as_long_as_its_longest_holder(
 ) -> Result<()> {
     let lock = key(cx.namespace(), "a");
     let (admin, store) = (Admin::for_key(&testbed, &lock).await?, cx.store().await?);
-    let (long, short) = (claim("a", Mode::Shared, 10 * LONG)?, claim("a", Mode::Shared, LONG)?);
+    let (long, short) = (
+        claim("a", Mode::Shared, 10 * LONG)?,
+        claim("a", Mode::Shared, LONG)?,
+    );
     granted(store.acquire(&long).await?)?;
     let token = granted(store.acquire(&short).await?)?;
     store.renew(&Renewal::new(short, token, 1)).await?;
@@ -193,7 +212,9 @@ pub(crate) async fn tokens_rise_while_the_clock_is_behind(
     let (admin, store) = (Admin::for_key(&testbed, &counter).await?, cx.store().await?);
     let now = granted(store.acquire(&claim("a", Mode::Exclusive, LONG)?).await?)?;
     let in_an_hour = now.get() + 3_600_000_000;
-    admin.exec(&["SET", &counter, &in_an_hour.to_string()]).await?;
+    admin
+        .exec(&["SET", &counter, &in_an_hour.to_string()])
+        .await?;
 
     let next = granted(store.acquire(&claim("b", Mode::Exclusive, LONG)?).await?)?;
     assert_eq!(next.get(), in_an_hour + 1);
@@ -215,7 +236,9 @@ pub(crate) async fn random_names_and_namespaces_never_meet(
     let mut random = fastrand::Rng::with_seed(6379);
     let mut text = |most| -> String {
         let pieces = random.usize(1..=most);
-        (0..pieces).map(|_| PIECES[random.usize(..PIECES.len())]).collect()
+        (0..pieces)
+            .map(|_| PIECES[random.usize(..PIECES.len())])
+            .collect()
     };
     // Every key starts alike, so that a careless separator would make some of them meet.
     let stem = cx.namespace();
@@ -229,7 +252,11 @@ pub(crate) async fn random_names_and_namespaces_never_meet(
         let store = cx.open(&url).await?;
         let names: BTreeSet<_> = (0..60).map(|_| format!("{start}{}", text(3))).collect();
         let take = async |name: &String| {
-            granted(store.acquire(&claim(name, Mode::Exclusive, 2 * LONG)?).await?)
+            granted(
+                store
+                    .acquire(&claim(name, Mode::Exclusive, 2 * LONG)?)
+                    .await?,
+            )
         };
         try_join_all(names.iter().map(take)).await?;
         taken.push((store, start, names));

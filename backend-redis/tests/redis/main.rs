@@ -87,10 +87,13 @@ fn cluster() -> Target<Testbed> {
 }
 
 fn main() -> ExitCode {
-    Suite::new(|url: String| async move {
-        Ok(Arc::new(RedisStore::connect(&url.parse()?).await?) as _)
-    })
-    .test("urls::bad_ones_name_the_cause", urls::bad_ones_name_the_cause)
+    Suite::new(
+        |url: String| async move { Ok(Arc::new(RedisStore::connect(&url.parse()?).await?) as _) },
+    )
+    .test(
+        "urls::bad_ones_name_the_cause",
+        urls::bad_ones_name_the_cause,
+    )
     .target(single_server(Setup::Redis))
     .target(single_server(Setup::Valkey))
     .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))

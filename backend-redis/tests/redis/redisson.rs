@@ -113,16 +113,25 @@ pub(crate) async fn its_release_wakes_our_waiter(cx: Context, testbed: Arc<Testb
     Ok(())
 }
 
-pub(crate) async fn its_expiry_lets_our_waiter_in(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn its_expiry_lets_our_waiter_in(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let [java, _] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
     let started = Instant::now();
     assert!(java.try_lock(cx.ttl()).await?);
-    timeout(SOON, java.ours.lock(&java.name).ttl(LONG).acquire()).await??.release().await?;
+    timeout(SOON, java.ours.lock(&java.name).ttl(LONG).acquire())
+        .await??
+        .release()
+        .await?;
     assert!(started.elapsed() >= cx.ttl());
     Ok(())
 }
 
-pub(crate) async fn our_release_wakes_its_waiters(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn our_release_wakes_its_waiters(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     for java in Redisson::on_both_kinds_of_name(&cx, &testbed).await? {
         // One holder and several are released by different paths.
         for readers in [1, 2] {
@@ -150,14 +159,19 @@ pub(crate) async fn its_holder_is_shown_and_can_be_evicted(
 ) -> Result<()> {
     let [java, _] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
     assert!(java.try_lock(LONG).await?);
-    java.admin.exec(&["HINCRBY", &java.name, THREAD, "1"]).await?;
+    java.admin
+        .exec(&["HINCRBY", &java.name, THREAD, "1"])
+        .await?;
     let waiter = queue_up(&java.ours, &java.name).await?;
 
     let status = java.ours.status(&java.name).await?;
     let [holder] = &status.holders[..] else {
         panic!("{status:?}")
     };
-    assert_eq!((&*holder.id, holder.hold_count, holder.token), (THREAD, 2, None));
+    assert_eq!(
+        (&*holder.id, holder.hold_count, holder.token),
+        (THREAD, 2, None)
+    );
     assert!(holder.time_left.is_some_and(|left| left > LONG / 2));
 
     java.ours.force_release(&java.name, None).await?;

@@ -47,14 +47,20 @@ pub(crate) async fn a_client_leaves_a_deposed_primary(
     until("the first client is on the new primary", SOON, sees_it).await
 }
 
-pub(crate) async fn a_frozen_node_stalls_no_other(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_frozen_node_stalls_no_other(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let (store, namespace) = (cx.store().await?, cx.namespace());
     let frozen = testbed.leader(namespace, "stuck").await?;
     let mut name = String::from("free");
     while testbed.leader(namespace, &name).await? == frozen {
         name.push('e');
     }
-    let (stuck, free) = (claim("stuck", Mode::Exclusive, LONG)?, claim(&name, Mode::Exclusive, LONG)?);
+    let (stuck, free) = (
+        claim("stuck", Mode::Exclusive, LONG)?,
+        claim(&name, Mode::Exclusive, LONG)?,
+    );
     granted(store.acquire(&stuck).await?)?;
     let renewal = Renewal::new(free.clone(), granted(store.acquire(&free).await?)?, 1);
 
@@ -98,9 +104,12 @@ async fn move_slot_of(testbed: &Testbed, key: &str) -> Result<()> {
         let set_slot = |state, node| ["CLUSTER", "SETSLOT", &slot, state, node];
         target.exec(&set_slot("IMPORTING", &source_id)).await?;
         source.exec(&set_slot("MIGRATING", &target_id)).await?;
-        let keys: Vec<String> = source.run(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000"]).await?;
+        let keys: Vec<String> = source
+            .run(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000"])
+            .await?;
         let port = endpoint.port().unwrap_or_default().to_string();
-        let [user, password] = [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
+        let [user, password] =
+            [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
         let mut migrate = vec!["MIGRATE", endpoint.host(), &port, "", "0", "5000"];
         migrate.extend(["AUTH2", &user, &password, "KEYS"]);
         migrate.extend(keys.iter().map(String::as_str));

@@ -13,7 +13,9 @@ use tokio::net::{TcpStream, UnixListener};
 use crate::kit::{Admin, endpoints, fails_as};
 
 pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     for (scheme, rest, cause) in [
         ("mysql", "", "not a Redis scheme"),
         ("redis+ring", "", "not a Redis scheme"),
@@ -28,13 +30,20 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("redis", "?restart_grace=infinity", "at most 30 days"),
         ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
         ("rediss", "?tls_key=Cargo.toml", "go together"),
-        ("rediss", "?tls_cert=Cargo.toml&tls_key=Cargo.toml", "bad file"),
+        (
+            "rediss",
+            "?tls_cert=Cargo.toml&tls_key=Cargo.toml",
+            "bad file",
+        ),
         ("redis+sentinel", "", "service"),
         ("valkey+sentinel", "/locks/one", "database"),
         ("redis+cluster", ",", "address"),
     ] {
         let url = format!("{scheme}://me:hunter2@127.0.0.1:1{rest}").parse()?;
-        let text = fails_as(ErrorKind::Invalid, runtime.block_on(RedisStore::connect(&url)));
+        let text = fails_as(
+            ErrorKind::Invalid,
+            runtime.block_on(RedisStore::connect(&url)),
+        );
         assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
     }
     Ok(())
@@ -67,7 +76,11 @@ pub(crate) async fn the_drivers_client_and_a_socket_reach_the_same_locks(
         let (mut near, _) = socket.accept().await?;
         tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(server).await?).await
     });
-    let url = format!("redis+unix://{}?db=0&namespace={}", path.display(), cx.namespace());
+    let url = format!(
+        "redis+unix://{}?db=0&namespace={}",
+        path.display(),
+        cx.namespace()
+    );
     assert!(!cx.connect(&url).await?.status("a").await?.is_free());
     Ok(())
 }
@@ -81,17 +94,28 @@ pub(crate) async fn the_wrong_topology_is_named(cx: Context, testbed: Arc<Testbe
             let sentinel = testbed.endpoints().await?[0];
             (format!("redis://{sentinel}"), "redis+sentinel://")
         }
-        _ => (format!("redis+cluster://{server}"), "cluster support disabled"),
+        _ => (
+            format!("redis+cluster://{server}"),
+            "cluster support disabled",
+        ),
     };
     let text = fails_as(ErrorKind::Invalid, cx.open(&url).await);
     assert!(text.contains(cause), "{text}");
     Ok(())
 }
 
-pub(crate) async fn sentinels_have_their_own_login(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn sentinels_have_their_own_login(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let endpoint = &endpoints(&testbed).await?[0];
     let [user, password] = [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
-    let with = |password| format!("{}&sentinel_user={user}&sentinel_password={password}", cx.url());
+    let with = |password| {
+        format!(
+            "{}&sentinel_user={user}&sentinel_password={password}",
+            cx.url()
+        )
+    };
     let store = RedisStore::connect(&with(&*password).parse()?).await?;
     assert!(!format!("{store:?}").contains(&password));
     fails_as(ErrorKind::Denied, cx.open(&with("mistaken")).await);
