@@ -1,7 +1,7 @@
 //! What the hooks must know of how the backend stores locks.
 
 const COMMANDS: &str = "+evalsha +script|load +subscribe +ping +time +exists +type +get +mget +set \
-    +del +pexpire +pexpiretime +hset +hget +hdel +hlen +hgetall +zadd +zrem +zrange +publish +scan \
+    +del +pexpire +pexpiretime +hset +hexists +hdel +hlen +hgetall +zadd +zrem +zrange +publish +scan \
     +info +select";
 const CLUSTER_COMMANDS: &str = "+cluster|slots +cluster|info";
 
