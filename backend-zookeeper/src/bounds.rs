@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::{Limits, Result};
+use distlock_core::{ErrorKind, Limits, Result};
 
 use crate::connection::Connection;
-use crate::error::{found, translate};
+use crate::error::{found, is_refusal, translate};
 use crate::options::Options;
 
 /// The driver gives a server two fifths of the timeout to answer, so less than this is not usable.
@@ -14,6 +14,15 @@ const SHORTEST_SESSION: Duration = Duration::from_secs(1);
 
 /// A node stays in one session for life, and a dead waiter may cost no more than this.
 const LONGEST_SESSION: Duration = Duration::from_secs(30);
+
+/// The driver paces a handshake by the whole timeout that it is given, but sends only the low 32
+/// bits of its milliseconds. Adding this asks for a short session without hurrying the server.
+const UNSENT: Duration = Duration::from_millis(1 << 32);
+
+/// How long one server may take to open the first session, before the next is tried.
+const HANDSHAKE: Duration = Duration::from_secs(2);
+
+const PROBES: usize = 5;
 
 /// What the servers told a first session.
 #[derive(Clone, Copy, Debug)]
@@ -26,25 +35,36 @@ pub(crate) struct Bounds {
 impl Bounds {
     /// Also finds out whether the address, the chroot and the login are good.
     pub(crate) async fn probe(options: &Arc<Options>) -> Result<Self> {
-        let open = |timeout| Connection::open(options.connector(timeout), options.clone());
-        let mut opened = open(SHORTEST_SESSION).await;
-        // A busy server may miss so short a timeout, and a distant one always does.
-        for factor in [1, 1, 1, 4] {
-            if opened.is_err() {
-                opened = open(SHORTEST_SESSION * factor).await;
+        // A busy server can miss the deadlines of so short a session.
+        for _ in 1..PROBES {
+            match Self::probe_once(options).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                outcome => return outcome,
             }
         }
-        let connection = opened.map_err(translate)?;
+        Self::probe_once(options).await
+    }
+
+    async fn probe_once(options: &Arc<Options>) -> Result<Self> {
+        let connector = options
+            .connector(SHORTEST_SESSION + UNSENT)
+            .with_connection_timeout(HANDSHAKE);
+        let connection = Connection::open(connector, options.clone()).await;
+        let connection = connection.map_err(translate)?;
         connection.close_on_drop();
         let client = &connection.client;
         if !options.chroot.is_empty() {
             // Servers accept any digest login: a wrong one shows only where an ACL needs it.
             found(client.get_data(&options.chroot).await)?;
         }
-        let members = client.get_config().await;
+        let ensemble = match client.get_config().await {
+            Ok((members, _)) => !members.is_empty(),
+            Err(error) if is_refusal(&error) => true,
+            Err(error) => return Err(translate(error)),
+        };
         Ok(Self {
             least: client.session_timeout(),
-            ensemble: !members.is_ok_and(|(members, _)| members.is_empty()),
+            ensemble,
         })
     }
 
