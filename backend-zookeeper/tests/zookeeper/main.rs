@@ -20,9 +20,14 @@ macro_rules! with_cases {
     };
 }
 
+/// A collector that ran between each release and the next acquire would add round trips.
+fn testbed(setup: Setup) -> Testbed {
+    Testbed::new(setup).with_args(["-Dznode.container.checkIntervalMs=5000"])
+}
+
 fn main() -> ExitCode {
     let single = with_cases!(
-        Target::new("zookeeper", Testbed::new(Setup::Zookeeper)),
+        Target::new("zookeeper", testbed(Setup::Zookeeper)),
         curator::each_side_excludes_and_wakes_the_other,
         layout::claims_are_stored_as_documented,
         layout::names_map_to_the_documented_paths,
@@ -43,12 +48,12 @@ fn main() -> ExitCode {
         layout::listing_passes_the_reply_limit,
     );
     let ensemble = with_cases!(
-        Target::new("zookeeper-ensemble", Testbed::new(Setup::ZookeeperEnsemble)),
+        Target::new("zookeeper-ensemble", testbed(Setup::ZookeeperEnsemble)),
         sessions::validity_allows_for_a_followers_late_report,
         urls::one_address_for_an_ensemble_is_warned_of,
     );
     let digest = with_cases!(
-        Target::new("zookeeper-digest", Testbed::new(Setup::ZookeeperDigest)),
+        Target::new("zookeeper-digest", testbed(Setup::ZookeeperDigest)),
         urls::a_login_keeps_its_nodes_to_itself,
     );
     let coarse = Testbed::new(Setup::Zookeeper).with_args([
