@@ -39,7 +39,7 @@ pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
 fn feature_for(scheme: &str) -> Result<&'static str> {
     match scheme.split_once('+').map_or(scheme, |(store, _)| store) {
         "memory" => Ok("memory"),
-        "redis" | "rediss" | "valkey" | "valkeys" => Ok("redis"),
+        "redis" | "rediss" | "valkey" | "valkeys" | "unix" => Ok("redis"),
         "mysql" | "mariadb" => Ok("mysql"),
         "etcd" | "etcds" => Ok("etcd"),
         "sqlite" => Ok("sqlite"),
