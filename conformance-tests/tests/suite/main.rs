@@ -1,4 +1,7 @@
-//! The suite on the memory store, and proof that it catches each broken store.
+//! The suite on the memory store and on a minimal backend, and proof that it catches each broken store.
+
+mod check;
+mod minimal;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -9,9 +12,28 @@ use distlock_conformance::{Fixture, Suite, Target};
 use distlock_core::backend::StoreUrl;
 use distlock_core::{DistLock, MemoryStore};
 
+use crate::minimal::MinimalStore;
+
 fn main() -> ExitCode {
-    let suite =
-        Suite::new(open).target(Target::new("memory", At("memory://sound".into())).in_process());
+    let suite = Suite::new(open)
+        .test(
+            "check::passes_and_leaves_only_the_users_locks",
+            check::passes_and_leaves_only_the_users_locks,
+        )
+        .test(
+            "check::cleans_up_when_interrupted",
+            check::cleans_up_when_interrupted,
+        )
+        .test(
+            "check::reports_a_broken_store",
+            check::reports_a_broken_store,
+        )
+        .test(
+            "check::fails_if_the_store_cannot_be_opened",
+            check::fails_if_the_store_cannot_be_opened,
+        )
+        .target(Target::new("memory", At("memory://sound".into())).in_process())
+        .target(Target::new("minimal", At("minimal://".into())).in_process());
     Flaw::ALL
         .iter()
         .fold(suite, |suite, &flaw| suite.target(broken(flaw)))
@@ -21,6 +43,9 @@ fn main() -> ExitCode {
 /// `memory://FLAW` has that flaw.
 async fn open(url: String) -> distlock_core::Result<Arc<dyn DistLock>> {
     let url = StoreUrl::parse(&url)?;
+    if url.scheme() == "minimal" {
+        return Ok(Arc::new(MinimalStore::connect(&url)?));
+    }
     let store = Arc::new(MemoryStore::open(&url)?);
     Ok(match url.location().parse::<Flaw>() {
         Ok(flaw) => flaw.inject(store),
