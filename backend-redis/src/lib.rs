@@ -10,6 +10,7 @@ mod inspect;
 mod layout;
 mod line;
 mod options;
+mod progress;
 mod routes;
 mod script;
 mod sentinel;

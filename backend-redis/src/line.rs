@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use distlock_core::backend::{Batcher, Carrier, Claim, Doorbell, Doorbells, Redial, async_trait};
 use distlock_core::{Error, Result};
-use parking_lot::Mutex;
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 use uuid::Uuid;
 
 use crate::connection::{Address, Connection, query};
 use crate::error::from_driver;
 use crate::options::Options;
+use crate::progress::Progress;
 use crate::script::{self, Request};
 
 /// With two batches under way, the server works on one while the client prepares the other.
@@ -22,9 +21,6 @@ const MAX_BATCH: usize = 128;
 /// Below the least time that the client gives a request, so that slow replicas are not taken for
 /// a dead connection.
 const REPLICA_WAIT_MILLIS: u32 = 300;
-
-/// A line that has answered more lately than this is not the one that kept a request waiting.
-const STALL: Duration = Duration::from_millis(200);
 
 pub(crate) struct Line(Batcher<Courier>);
 
@@ -44,13 +40,7 @@ struct Courier {
     listener_id: String,
     doorbells: Doorbells,
     connection: Redial<Connection>,
-    progress: Mutex<Progress>,
-}
-
-struct Progress {
-    unanswered: usize,
-    /// When the last exchange ended, or the first began after a rest.
-    since: Instant,
+    progress: Progress,
 }
 
 impl Line {
@@ -62,10 +52,7 @@ impl Line {
             listener_id: Uuid::new_v4().simple().to_string(),
             doorbells: Doorbells::default(),
             connection: Redial::default(),
-            progress: Mutex::new(Progress {
-                unanswered: 0,
-                since: Instant::now(),
-            }),
+            progress: Progress::new(),
         };
         Self(Batcher::new(courier, LANES, MAX_BATCH))
     }
@@ -85,16 +72,12 @@ impl Line {
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         let courier = self.0.carrier();
         let exchange = async { query(&courier.connection().await?.driver, command).await };
-        courier.timed(exchange).await
+        courier.progress.track(exchange).await
     }
 
     /// Leaves a healthy line alone, so that one dead server of a cluster disturbs no other.
     pub(crate) fn hang_up_if_stalled(&self) {
-        let is_stalled = {
-            let progress = self.0.carrier().progress.lock();
-            progress.unanswered > 0 && progress.since.elapsed() >= STALL
-        };
-        if is_stalled {
+        if self.0.carrier().progress.is_stalled() {
             self.hang_up();
         }
     }
@@ -102,7 +85,7 @@ impl Line {
     pub(crate) fn hang_up(&self) {
         let courier = self.0.carrier();
         courier.connection.reset();
-        courier.progress.lock().unanswered = 0;
+        courier.progress.give_up();
         self.0.abort();
         courier.doorbells.ring_all();
     }
@@ -114,28 +97,14 @@ impl Carrier for Courier {
     type Reply = Result<Reply>;
 
     async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
-        self.timed(self.run(&batch)).await
+        self.progress.track(self.run(&batch)).await
     }
 }
 
 impl Courier {
-    async fn timed<T>(&self, exchange: impl Future<Output = T>) -> T {
-        {
-            let mut progress = self.progress.lock();
-            if progress.unanswered == 0 {
-                progress.since = Instant::now();
-            }
-            progress.unanswered += 1;
-        }
-        let outcome = exchange.await;
-        let mut progress = self.progress.lock();
-        progress.unanswered = progress.unanswered.saturating_sub(1);
-        progress.since = Instant::now();
-        outcome
-    }
-
     async fn connection(&self) -> Result<Arc<Connection>> {
         let open = || {
+            self.progress.allow_for_dialing();
             let (id, doorbells) = (&self.listener_id, &self.doorbells);
             Box::pin(Connection::open(
                 &self.options,
