@@ -1,7 +1,5 @@
 //! Things that happen to the servers.
 
-use distlock_core::Hold;
-
 use super::exclusion::contend;
 use crate::kit::*;
 
@@ -92,20 +90,19 @@ async fn carry_on(
         drop(guard);
         anyhow::Ok(())
     };
-    let check = |next: &Hold| {
-        let is_promised = cx.fixture().keeps_acknowledged_writes();
-        if is_promised {
-            succeeds(next, &first)
-        } else {
-            Ok(())
-        }
-    };
+    let is_durable = cx.fixture().keeps_acknowledged_writes();
     let waiter = async {
         let next = persist(async || b.lock("x").ttl(ttl).acquire().await).await??;
-        check(&next)?;
+        if is_durable {
+            succeeds(&next, &first)?;
+        }
         Ok(next.token())
     };
     let ((), token) = tokio::try_join!(holder, waiter)?;
+    if !is_durable {
+        // Until then two servers may each think that they lead, and nothing is promised.
+        cx.fixture().heal().await?;
+    }
     for actor in &actors {
         let later = persist(async || actor.lock("x").ttl(ttl).acquire().await).await??;
         rises(token.max(first.token()), later.token())?;

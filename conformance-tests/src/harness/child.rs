@@ -104,6 +104,8 @@ impl Process {
         let mut command = Command::new("faketime");
         command.args(["-m", "--exclude-monotonic", "-f", offset]);
         command.arg(env::current_exe()?).env("TZ", zone);
+        // It would announce its child's death, which is no news.
+        command.stderr(Stdio::null());
         let started = Self::spawn(command, cx, job).await;
         started.context("running a child under the faketime command, which must be installed")
     }
