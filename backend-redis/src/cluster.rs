@@ -15,8 +15,8 @@ use crate::error::{from_driver, more_telling, silent};
 use crate::routes::Routes;
 
 /// How long one node has before the next is asked as well, and how long it has in all.
-const HEAD_START: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(3);
+const HEAD_START: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(4);
 
 /// Takes the first good answer. Each `round` starts at another node, in case one is behind.
 pub(crate) async fn survey(

@@ -19,7 +19,7 @@ use crate::error::{from_driver, more_telling, silent};
 use crate::options::SentinelOptions;
 use crate::routes::Routes;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(4);
 
 /// A connection to each sentinel.
 pub(crate) struct Sentinels {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use distlock_conformance::{Context, Fault};
-use distlock_core::backend::{Renewal, Renewed};
+use distlock_core::backend::{Endpoint, Renewal, Renewed};
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
 use tokio::time::timeout;
@@ -51,12 +51,8 @@ pub(crate) async fn a_frozen_node_stalls_no_other(
     cx: Context,
     testbed: Arc<Testbed>,
 ) -> Result<()> {
-    let (store, namespace) = (cx.store().await?, cx.namespace());
-    let frozen = testbed.leader(namespace, "stuck").await?;
-    let mut name = String::from("free");
-    while testbed.leader(namespace, &name).await? == frozen {
-        name.push('e');
-    }
+    let store = cx.store().await?;
+    let (frozen, name, _) = two_shards(&testbed, cx.namespace(), "stuck").await?;
     let (stuck, free) = (
         claim("stuck", Mode::Exclusive, LONG)?,
         claim(&name, Mode::Exclusive, LONG)?,
@@ -80,42 +76,69 @@ pub(crate) async fn a_hold_and_a_waiter_follow_their_slot(
     let (a, b) = (cx.client().await?, cx.client().await?);
     let guard = a.lock("a").ttl(LONG).acquire().await?;
     let waiter = queue_up(&b, "a").await?;
+    let (home, _, away) = two_shards(&testbed, cx.namespace(), "a").await?;
+    let (lock, nodes) = (key(cx.namespace(), "a"), endpoints(&testbed).await?);
 
-    move_slot_of(&testbed, &key(cx.namespace(), "a")).await?;
+    move_slot(&lock, &nodes[home], &nodes[away]).await?;
     guard.renew().await?;
     assert!(!waiter.is_finished());
     let token = guard.token();
     guard.release().await?;
-    assert!(timeout(SOON, waiter).await???.token() > token);
-    Ok(())
+    let next = timeout(SOON, waiter).await???;
+    assert!(next.token() > token);
+
+    // Both nodes must have heard of the first move, or its news could undo the second.
+    let home_node = Admin::at(&nodes[home]).await?;
+    let away_node = Admin::at(&nodes[away]).await?;
+    until("the nodes agree on the epoch", SOON, async || {
+        Ok(epoch(&home_node).await? == epoch(&away_node).await?)
+    })
+    .await?;
+    move_slot(&lock, &nodes[away], &nodes[home]).await?;
+    Ok(next.release().await?)
 }
 
-async fn move_slot_of(testbed: &Testbed, key: &str) -> Result<()> {
-    let source = Admin::for_key(testbed, key).await?;
+async fn epoch(node: &Admin) -> Result<Option<u64>> {
+    let info: redis::InfoDict = node.run(&["CLUSTER", "INFO"]).await?;
+    Ok(info.get("cluster_current_epoch"))
+}
+
+/// Moves the key's slot from one primary to another, as resharding does.
+async fn move_slot(key: &str, from: &Endpoint, to: &Endpoint) -> Result<()> {
+    let (source, target) = (Admin::at(from).await?, Admin::at(to).await?);
     let slot = (source.run::<u16>(&["CLUSTER", "KEYSLOT", key]).await?).to_string();
     let source_id: String = source.run(&["CLUSTER", "MYID"]).await?;
-    for endpoint in endpoints(testbed).await? {
-        let target = Admin::at(&endpoint).await?;
-        let target_id: String = target.run(&["CLUSTER", "MYID"]).await?;
-        let replication: String = target.run(&["INFO", "replication"]).await?;
-        if target_id == source_id || !replication.contains("role:master") {
-            continue;
+    let target_id: String = target.run(&["CLUSTER", "MYID"]).await?;
+    let set_slot = |state, node| ["CLUSTER", "SETSLOT", &slot, state, node];
+    target.exec(&set_slot("IMPORTING", &source_id)).await?;
+    source.exec(&set_slot("MIGRATING", &target_id)).await?;
+
+    let keys: Vec<String> = source
+        .run(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000"])
+        .await?;
+    let port = to.port().unwrap_or_default().to_string();
+    let [user, password] = [to.user(), to.password()].map(Option::unwrap_or_default);
+    let mut migrate = vec!["MIGRATE", to.host(), &port, "", "0", "5000"];
+    migrate.extend(["AUTH2", &user, &password, "KEYS"]);
+    migrate.extend(keys.iter().map(String::as_str));
+    source.exec(&migrate).await?;
+
+    target.exec(&set_slot("NODE", &target_id)).await?;
+    source.exec(&set_slot("NODE", &target_id)).await
+}
+
+/// The node that has the lock, a name that another node has, and that node.
+async fn two_shards(
+    testbed: &Testbed,
+    namespace: &str,
+    name: &str,
+) -> Result<(usize, String, usize)> {
+    let (home, mut other) = (testbed.leader(namespace, name).await?, name.to_owned());
+    loop {
+        other.push('x');
+        match testbed.leader(namespace, &other).await? {
+            node if node == home => {}
+            node => return Ok((home, other, node)),
         }
-        let set_slot = |state, node| ["CLUSTER", "SETSLOT", &slot, state, node];
-        target.exec(&set_slot("IMPORTING", &source_id)).await?;
-        source.exec(&set_slot("MIGRATING", &target_id)).await?;
-        let keys: Vec<String> = source
-            .run(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000"])
-            .await?;
-        let port = endpoint.port().unwrap_or_default().to_string();
-        let [user, password] =
-            [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
-        let mut migrate = vec!["MIGRATE", endpoint.host(), &port, "", "0", "5000"];
-        migrate.extend(["AUTH2", &user, &password, "KEYS"]);
-        migrate.extend(keys.iter().map(String::as_str));
-        source.exec(&migrate).await?;
-        target.exec(&set_slot("NODE", &target_id)).await?;
-        return source.exec(&set_slot("NODE", &target_id)).await;
     }
-    anyhow::bail!("the cluster has one primary")
 }
