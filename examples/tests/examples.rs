@@ -7,7 +7,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use distlock_conformance::Fixture;
 use distlock_testbed::{Setup, Testbed};
 use tempfile::TempDir;
 

@@ -67,6 +67,11 @@ impl Hold {
         self.hold.tokens()
     }
 
+    /// The label under which others see this holder.
+    pub fn label(&self) -> &str {
+        self.hold.label()
+    }
+
     /// How many guards its owner has on the lock.
     pub fn hold_count(&self) -> u32 {
         self.hold.hold_count()

@@ -62,6 +62,11 @@ impl Hold {
             .map(|(stake, token)| (stake.claim.name().as_str(), *token))
     }
 
+    /// The label under which others see this holder.
+    pub fn label(&self) -> &str {
+        self.first().claim.label()
+    }
+
     /// How many guards its owner has on the lock; of several, on the first listed.
     pub fn hold_count(&self) -> u32 {
         self.first().hold_count()

@@ -1,0 +1,96 @@
+//! `status`, `list`, `force-release` and `token-base`.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use distlock::backend::StoreUrl;
+use distlock::{Token, connect};
+
+use crate::exit::{FAILED, Failure, Outcome, SUCCESS, USAGE};
+use crate::report;
+use crate::text::{printable, printable_json};
+
+/// How far the old store's tokens may rise before the move. Those that count microseconds, the
+/// fastest, take over a month.
+const TOKEN_MARGIN: i64 = 3_000_000_000_000;
+
+fn print(text: &str) -> Outcome {
+    writeln!(io::stdout(), "{text}")?;
+    Ok(SUCCESS)
+}
+
+pub(crate) async fn status(url: &str, name: &str, json: bool) -> Outcome {
+    let lock = connect(url).await?.status(name).await?;
+    print(&if json {
+        printable_json(&report::json(&lock))
+    } else if lock.is_free() {
+        format!("{} is free", printable(name))
+    } else {
+        report::table([&lock])
+    })
+}
+
+pub(crate) async fn list(url: &str, prefix: String, json: bool) -> Outcome {
+    let mut listing = connect(url).await?.list(prefix);
+    // Stores list in their own order, and may repeat a lock.
+    let mut locks = BTreeMap::new();
+    while let Some(page) = listing.next_page().await? {
+        locks.extend(page.into_iter().map(|lock| (lock.name.clone(), lock)));
+    }
+    print(&if json {
+        let each: Vec<_> = locks
+            .values()
+            .map(|lock| printable_json(&report::json(lock)))
+            .collect();
+        format!("[{}]", each.join(",\n"))
+    } else {
+        report::table(locks.values())
+    })
+}
+
+pub(crate) async fn force_release(url: &str, name: &str, token: Option<Token>) -> Outcome {
+    let removed = connect(url).await?.force_release(name, token).await?;
+    let with_token = |token: Option<Token>| {
+        token
+            .map(|token| format!(" with token {token}"))
+            .unwrap_or_default()
+    };
+    if removed.is_empty() {
+        return Err(Failure::new(
+            FAILED,
+            format!("{name} has no holder{}", with_token(token)),
+        ));
+    }
+    for holder in &removed {
+        print(&printable(&format!(
+            "removed {}{}",
+            report::who(holder),
+            with_token(holder.token)
+        )))?;
+    }
+    Ok(SUCCESS)
+}
+
+pub(crate) async fn token_base(old_url: &str, new_url: &str) -> Outcome {
+    let present_base = StoreUrl::parse(new_url)?.scope().token_base();
+    let old = present_token(old_url).await?;
+    let new = present_token(new_url).await? - present_base;
+    let base = (old - new).checked_add(TOKEN_MARGIN);
+    print(
+        &base
+            .ok_or_else(|| Failure::new(USAGE, "the old store's tokens leave no room above them"))?
+            .max(0)
+            .to_string(),
+    )
+}
+
+/// A store's tokens rise across all its locks, so any new grant shows where they stand.
+async fn present_token(url: &str) -> distlock::Result<i64> {
+    let probe = connect(url)
+        .await?
+        .lock("distlock-token-base")
+        .shared()
+        .wait(Duration::from_secs(5));
+    Ok(probe.run(|hold| async move { hold.token().get() }).await?)
+}

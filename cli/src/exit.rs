@@ -1,0 +1,80 @@
+//! Exit statuses, and the failures that lead to them.
+
+use std::error::Error as _;
+use std::io;
+
+use distlock::ErrorKind;
+use nix::sys::signal::Signal;
+
+use crate::text::say;
+
+pub(crate) const SUCCESS: u8 = 0;
+pub(crate) const FAILED: u8 = 1;
+pub(crate) const USAGE: u8 = 2;
+pub(crate) const UNAVAILABLE: u8 = 69;
+pub(crate) const SYSTEM: u8 = 71;
+pub(crate) const BUSY: u8 = 75;
+pub(crate) const LOST: u8 = 76;
+pub(crate) const NOT_RUNNABLE: u8 = 126;
+pub(crate) const NOT_FOUND: u8 = 127;
+
+pub(crate) fn by_signal(signal: Signal) -> u8 {
+    128 + signal as u8
+}
+
+/// The exit status, or a failure that is yet to be reported.
+pub(crate) type Outcome = Result<u8, Failure>;
+
+pub(crate) struct Failure {
+    status: u8,
+    message: Option<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(status: u8, message: impl Into<String>) -> Self {
+        Self {
+            status,
+            message: Some(message.into()),
+        }
+    }
+
+    pub(crate) fn report(self) -> u8 {
+        if let Some(message) = self.message {
+            say(&message);
+        }
+        self.status
+    }
+}
+
+impl From<distlock::Error> for Failure {
+    fn from(error: distlock::Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::TimedOut => BUSY,
+            ErrorKind::Lost => LOST,
+            ErrorKind::Invalid | ErrorKind::Unsupported => USAGE,
+            _ => UNAVAILABLE,
+        };
+        let mut message = error.to_string();
+        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+            let cause = cause.to_string();
+            // Drivers often repeat their source in their own message.
+            if !message.contains(&cause) {
+                message = format!("{message}: {cause}");
+            }
+        }
+        Self::new(status, message)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            // As in `distlock list | head`.
+            io::ErrorKind::BrokenPipe => Self {
+                status: by_signal(Signal::SIGPIPE),
+                message: None,
+            },
+            _ => Self::new(SYSTEM, error.to_string()),
+        }
+    }
+}

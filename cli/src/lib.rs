@@ -1,1 +1,0 @@
-//! The distlock command: run a job under a distributed lock.

@@ -1,0 +1,159 @@
+//! `run`: take the lock, run the job, release the lock.
+
+mod job;
+mod nested;
+pub(crate) mod supervisor;
+mod terminal;
+mod watch;
+
+use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use distlock::{Client, ErrorKind, Guard, Limits, Lock, Mode, Name};
+
+use self::nested::Holdings;
+use self::watch::Timing;
+use crate::args::RunArgs;
+use crate::exit::{self, BUSY, Failure, Outcome, USAGE};
+use crate::report;
+use crate::signals::{ENDING, Signals};
+use crate::store::URL_VARIABLE;
+use crate::text::say;
+
+pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
+    args.check()?;
+    let mut signals = Signals::catch(ENDING)?;
+    // Dropping the acquisition withdraws its claim.
+    let (client, mut holdings, guard) = tokio::select! {
+        biased;
+        signal = signals.next() => return Ok(exit::by_signal(signal)),
+        taken = take(&url, args) => match taken? {
+            Some(taken) => taken,
+            None => return Ok(BUSY),
+        },
+    };
+
+    let mut command = Command::new(&args.job[0]);
+    command.args(&args.job[1..]).env(URL_VARIABLE, url);
+    if let Some(guard) = &guard {
+        holdings.add(guard);
+    }
+    holdings.export(&args.names, &mut command);
+    let Some(guard) = guard else {
+        // The outer run holds every name, and watches over this process group.
+        return Err(job::cannot_start(&args.job[0], &command.exec()));
+    };
+
+    let ended = watch::watch(command, &guard, Timing::new(args, client.limits()), signals).await;
+    let released = guard.release().await;
+    let ended = ended?;
+    match released {
+        Err(lost) if lost.kind() == ErrorKind::Lost => return Err(lost.into()),
+        Err(error) => say(&format!("{error}; the lock is left to expire")),
+        Ok(()) => {}
+    }
+    Ok(ended.pass_on())
+}
+
+/// `None` if busy. There is no guard if outer runs hold every name.
+async fn take(
+    url: &str,
+    args: &RunArgs,
+) -> Result<Option<(Client, Holdings, Option<Guard>)>, Failure> {
+    let client = distlock::connect(url).await?;
+    let holdings = Holdings::inherited(&client, &args.names, args.mode()).await?;
+    let names: Vec<&Name> = args
+        .names
+        .iter()
+        .filter(|name| holdings.token(name).is_none())
+        .collect();
+    if names.is_empty() {
+        return Ok(Some((client, holdings, None)));
+    }
+    // Busy is an everyday outcome for cron, which mails whatever a job prints.
+    let on_terminal = io::stderr().is_terminal();
+    let acquired = tokio::select! {
+        acquired = args.options(client.lock_all(&names), client.limits()).acquire() => acquired,
+        never = say_who_holds(&client, &names), if on_terminal => match never {},
+    };
+    match acquired {
+        Ok(guard) => Ok(Some((client, holdings, Some(guard)))),
+        Err(error) if error.kind() == ErrorKind::TimedOut && !on_terminal => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn say_who_holds(client: &Client, names: &[&Name]) -> std::convert::Infallible {
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    for name in names {
+        if let Ok(lock) = client.status(name).await
+            && !lock.waiters.is_empty()
+        {
+            let holders: Vec<_> = lock.holders.iter().map(report::who).collect();
+            say(&format!(
+                "waiting for {name}, held by {}",
+                holders.join(", ")
+            ));
+        }
+    }
+    std::future::pending().await
+}
+
+impl RunArgs {
+    /// What the library cannot check, as it is given other names and another maximum.
+    fn check(&self) -> Result<(), Failure> {
+        let repeated = self
+            .names
+            .iter()
+            .enumerate()
+            .find(|&(at, name)| self.names[..at].contains(name));
+        let problem = match (repeated, self.at_least.unwrap_or_default(), self.at_most) {
+            (Some((_, name)), ..) => format!("the name {name:?} is listed twice"),
+            (_, _, Some(Duration::ZERO)) => "--at-most must be above zero".into(),
+            (_, least, Some(most)) if least > most => {
+                format!("--at-least ({least:?}) is above --at-most ({most:?})")
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::new(USAGE, problem))
+    }
+
+    fn mode(&self) -> Mode {
+        match self.permits {
+            Some(permits) => Mode::Permits(permits),
+            None if self.shared => Mode::Shared,
+            None => Mode::Exclusive,
+        }
+    }
+
+    fn options(&self, mut lock: Lock, limits: Limits) -> Lock {
+        let timing = Timing::new(self, limits);
+        lock = if self.lease.is_some() {
+            lock.lease(timing.lease)
+        } else {
+            lock.ttl(timing.lease)
+        };
+        if let Some(wait) = self
+            .wait
+            .or((self.no_wait || self.at_least.is_some()).then_some(Duration::ZERO))
+        {
+            lock = lock.wait(wait);
+        }
+        if self.shared {
+            lock = lock.shared();
+        }
+        if let Some(permits) = self.permits {
+            lock = lock.permits(permits);
+        }
+        if let Some(at_most) = self.at_most {
+            // The job is told at `at_most`, and is still covered while it stops.
+            lock = lock.at_most(at_most.saturating_add(timing.grace));
+        }
+        if let Some(label) = &self.label {
+            lock = lock.label(label);
+        }
+        lock.at_least(self.at_least.unwrap_or_default())
+    }
+}

@@ -1,0 +1,92 @@
+//! What a job is told of its locks, and how a run inside it recognises them.
+
+use std::env;
+use std::process::Command;
+
+use distlock::{Client, Hold, Mode, Name, Token};
+
+use crate::exit::{Failure, USAGE};
+
+/// A line of `token<TAB>label<TAB>name` for each lock of each enclosing run.
+const HELD_VARIABLE: &str = "DISTLOCK_HELD";
+
+pub(super) fn is_inside_a_run() -> bool {
+    env::var_os(HELD_VARIABLE).is_some()
+}
+
+pub(super) struct Holdings {
+    lines: String,
+    tokens: Vec<(String, Token)>,
+}
+
+impl Holdings {
+    /// Finds which of `names` an enclosing run holds. The store has the last word, since the
+    /// environment may be from a run that has ended, or that locks in another store.
+    pub(super) async fn inherited(
+        client: &Client,
+        names: &[Name],
+        wanted: Mode,
+    ) -> Result<Self, Failure> {
+        let lines = env::var(HELD_VARIABLE).unwrap_or_default();
+        let mut tokens = Vec::new();
+        for name in names
+            .iter()
+            .filter(|name| lines.contains(&format!("\t{name}\n")))
+        {
+            for holder in client.status(name).await?.holders {
+                let (Some(token), Some(label)) = (holder.token, &holder.label) else {
+                    continue;
+                };
+                if holder.hold_count == 0
+                    || !lines
+                        .split_inclusive('\n')
+                        .any(|held| held == line(name, token, label))
+                {
+                    continue;
+                }
+                if holder.mode != Mode::Exclusive && holder.mode != wanted {
+                    let has = holder.mode;
+                    let problem = format!(
+                        "an outer run holds {name:?} as {has}, so taking it as {wanted} would wait on itself"
+                    );
+                    return Err(Failure::new(USAGE, problem));
+                }
+                tokens.push((name.to_string(), token));
+            }
+        }
+        Ok(Self { lines, tokens })
+    }
+
+    pub(super) fn token(&self, name: &str) -> Option<Token> {
+        self.tokens
+            .iter()
+            .find(|(held, _)| held == name)
+            .map(|&(_, token)| token)
+    }
+
+    pub(super) fn add(&mut self, hold: &Hold) {
+        for (name, token) in hold.tokens() {
+            self.lines += &line(name, token, hold.label());
+            self.tokens.push((name.to_owned(), token));
+        }
+    }
+
+    /// `names` are all held by now, and there is at least one.
+    pub(super) fn export(&self, names: &[Name], job: &mut Command) {
+        let tokens: Vec<_> = names
+            .iter()
+            .filter_map(|name| self.token(name))
+            .map(|token| token.to_string())
+            .collect();
+        let names: Vec<_> = names.iter().map(Name::as_str).collect();
+        job.env("DISTLOCK_NAME", names[0])
+            .env("DISTLOCK_TOKEN", &tokens[0]);
+        job.env("DISTLOCK_NAMES", names.join("\n"))
+            .env("DISTLOCK_TOKENS", tokens.join("\n"));
+        job.env(HELD_VARIABLE, &self.lines);
+    }
+}
+
+fn line(name: &str, token: Token, label: &str) -> String {
+    format!("{token}\t{label}\t{name}\n")
+}

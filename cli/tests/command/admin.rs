@@ -1,0 +1,122 @@
+//! The operator's commands.
+
+use anyhow::Result;
+use distlock_testbed::{Setup, Testbed};
+use serde_json::{Value, json};
+
+use crate::shell::{JOB, Shell};
+
+#[test]
+fn list_shows_locks_in_order_for_people_and_scripts() {
+    let shell = Shell::on_sqlite();
+    let under_locks = "distlock run --permits 3 --label me job/2 job/1 other -- distlock list";
+    let table = shell.out(&format!("{under_locks} job/"));
+    let rows: Vec<Vec<_>> = table
+        .lines()
+        .map(|row| row.split_whitespace().take(3).collect())
+        .collect();
+    assert_eq!(
+        rows,
+        [
+            ["LOCK", "STATE", "LABEL"],
+            ["job/1", "holding", "me"],
+            ["job/2", "holding", "me"]
+        ]
+    );
+
+    let locks: Value = serde_json::from_str(&shell.out(&format!("{under_locks} --json"))).unwrap();
+    let holder = &locks[2]["holders"][0];
+    assert_eq!(
+        json!([
+            locks[2]["name"],
+            holder["mode"],
+            holder["permits"],
+            holder["hold_count"]
+        ]),
+        json!(["other", "permits", 3, 1])
+    );
+    assert_eq!(shell.out("distlock list --json"), "[]\n");
+}
+
+#[tokio::test]
+async fn stored_text_cannot_control_the_terminal() -> Result<()> {
+    let redis = Testbed::new(Setup::Redis);
+    let field = "\x1b[2J\u{9b}31m\u{202e}";
+    redis.cli(&["HSET", "a", field, "1"]).await?;
+    redis.cli(&["EXPIRE", "a", "600"]).await?;
+    let shell = Shell::on(redis.bare_url().await?);
+    for command in ["distlock status a", "distlock status a --json"] {
+        let out = shell.out(command);
+        assert!(
+            out.contains("[2J")
+                && out
+                    .chars()
+                    .all(|c| c.is_ascii_graphic() || " \n".contains(c)),
+            "{out:?}"
+        );
+    }
+    assert_eq!(shell.status("a")["holders"][0]["id"], field);
+    Ok(())
+}
+
+#[tokio::test]
+async fn hgetall_on_redis_shows_the_hold_count() -> Result<()> {
+    let redis = Testbed::new(Setup::Redis);
+    let shell = Shell::on(redis.bare_url().await?);
+    let mut holder = shell.start(&format!("distlock run a -- {JOB}"));
+    shell.pid_in("pid");
+    let id = shell.status("a")["holders"][0]["id"].clone();
+    assert_eq!(
+        json!(
+            redis
+                .cli(&["HGETALL", "a"])
+                .await?
+                .lines()
+                .collect::<Vec<_>>()
+        ),
+        json!([id, "1"])
+    );
+    shell.out("touch finish");
+    assert_eq!(holder.status(), Some(0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn check_passes_on_redis_warns_of_eviction_and_touches_nothing_else() -> Result<()> {
+    let redis = Testbed::new(Setup::Redis).with_args([
+        "--maxmemory",
+        "200mb",
+        "--maxmemory-policy",
+        "allkeys-lru",
+    ]);
+    redis.cli(&["SET", "theirs", "kept"]).await?;
+    let shell = Shell::on(redis.bare_url().await?);
+    let out = shell.out("distlock check");
+    assert!(
+        out.contains("[1/") && out.contains(" 0 failed") && out.contains("allkeys-lru"),
+        "{out}"
+    );
+
+    // Only the token counters are left, and they expire a second after their last use.
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    assert_eq!(redis.cli(&["KEYS", "*"]).await?.trim(), "theirs");
+    Ok(())
+}
+
+#[test]
+fn help_has_examples_and_exit_codes_but_no_password() {
+    let shell = Shell::on("redis://:secret@127.0.0.1:1");
+    for command in ["distlock --help", "distlock run --help"] {
+        let help = shell.out(command);
+        assert!(
+            help.contains("Examples:") && help.contains("76 ") && !help.contains("secret"),
+            "{help}"
+        );
+    }
+}
+
+#[test]
+fn completions_load_in_bash() {
+    let out = Shell::on_sqlite().out("source <(distlock completions bash) && complete -p distlock");
+    assert!(out.contains("_distlock"), "{out}");
+}

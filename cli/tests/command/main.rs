@@ -1,0 +1,8 @@
+//! Drives the real command, as a user or a script would.
+
+mod admin;
+mod jobs;
+mod protection;
+mod shell;
+mod stores;
+mod terminal;

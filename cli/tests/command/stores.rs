@@ -1,0 +1,132 @@
+//! The same scripts on every store, with only `DISTLOCK_URL` changed.
+
+use anyhow::Result;
+use distlock_conformance::Fixture;
+use distlock_testbed::{Setup, Testbed};
+
+use crate::shell::{JOB, Shell, await_end};
+
+fn sixteen_loops_lose_no_update(shell: &Shell) {
+    let increment = "n=$(cat counter); echo $DISTLOCK_TOKEN >>tokens; echo $((n + 1)) >counter";
+    let one_loop =
+        format!("for turn in 1 2 3 4; do distlock run counter -- sh -c '{increment}'; done");
+    shell.out(&format!(
+        "echo 0 >counter; for each in $(seq 16); do {one_loop} & done; wait"
+    ));
+    assert_eq!(shell.read("counter").unwrap(), "64\n");
+    let tokens: Vec<i64> = shell
+        .read("tokens")
+        .unwrap()
+        .lines()
+        .map(|token| token.parse().unwrap())
+        .collect();
+    assert!(
+        tokens.is_sorted_by(|earlier, later| earlier < later),
+        "{tokens:?}"
+    );
+}
+
+fn a_stuck_holder_is_found_and_evicted(shell: &Shell) {
+    let mut stuck = shell.start(&format!(
+        "distlock run --ttl 9 --label stuck deploy -- {JOB}"
+    ));
+    let job = shell.pid_in("pid");
+    let mut next = shell.start("distlock run deploy -- true");
+    shell.await_waiter("deploy");
+    let table = shell.out("distlock list dep");
+    assert!(
+        table.contains("stuck") && table.contains("waiting"),
+        "{table}"
+    );
+
+    let token = shell.status("deploy")["holders"][0]["token"]
+        .as_i64()
+        .unwrap();
+    assert_eq!(
+        shell
+            .run(&format!(
+                "distlock force-release deploy --token {}",
+                token - 1
+            ))
+            .status,
+        1
+    );
+    assert_eq!(
+        shell.out(&format!("distlock force-release deploy --token {token}")),
+        format!("removed stuck with token {token}\n")
+    );
+    assert_eq!((next.status(), stuck.status()), (Some(0), Some(76)));
+    await_end(job);
+}
+
+async fn scripts_work_on(setup: Setup) -> Result<()> {
+    let testbed = Testbed::new(setup);
+    let shell = Shell::on(testbed.url("scripts").await?);
+    sixteen_loops_lose_no_update(&shell);
+    a_stuck_holder_is_found_and_evicted(&shell);
+    Ok(())
+}
+
+#[test]
+fn scripts_work_on_the_default_store() {
+    let shell = Shell::without_url();
+    sixteen_loops_lose_no_update(&shell);
+    a_stuck_holder_is_found_and_evicted(&shell);
+}
+
+#[tokio::test]
+async fn scripts_work_on_redis() -> Result<()> {
+    scripts_work_on(Setup::Redis).await
+}
+
+#[tokio::test]
+async fn scripts_work_on_mysql() -> Result<()> {
+    scripts_work_on(Setup::Mysql).await
+}
+
+#[tokio::test]
+async fn scripts_work_on_etcd() -> Result<()> {
+    scripts_work_on(Setup::Etcd).await
+}
+
+#[tokio::test]
+async fn scripts_work_on_zookeeper() -> Result<()> {
+    scripts_work_on(Setup::Zookeeper).await
+}
+
+#[tokio::test]
+async fn a_wrong_password_on_redis_gives_69() -> Result<()> {
+    let redis = Testbed::new(Setup::RedisTls);
+    let ran =
+        Shell::on(redis.url_with_wrong_credentials("scripts").await?).run("distlock run a -- true");
+    assert!(ran.status == 69 && ran.err.contains("denied"), "{ran:?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn fencing_survives_a_move_from_redis_to_etcd_and_back() -> Result<()> {
+    let (redis, etcd) = (Testbed::new(Setup::Redis), Testbed::new(Setup::Etcd));
+    let (redis, etcd) = (redis.url("swap").await?, etcd.url("swap").await?);
+    let shell = Shell::without_url();
+    shell.out("echo 0 >register");
+    let write = "sh -c '[ $DISTLOCK_TOKEN -gt $(cat register) ] && echo $DISTLOCK_TOKEN >register'";
+    let is_accepted = |url: &str| {
+        shell
+            .run(&format!("distlock --url '{url}' run a -- {write}"))
+            .status
+            == 0
+    };
+
+    let mut present = redis.clone();
+    for next in [&etcd, &redis] {
+        let base = shell.out(&format!("distlock --url '{present}' token-base '{next}'"));
+        assert!(
+            is_accepted(&present),
+            "the old store goes on granting until the move"
+        );
+        assert!(!is_accepted(next), "without the base, tokens fall");
+        present = format!("{next}&token_base={}", base.trim());
+        assert!(is_accepted(&present));
+    }
+    Ok(())
+}
