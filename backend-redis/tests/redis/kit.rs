@@ -29,8 +29,8 @@ pub(crate) struct Admin {
 
 impl Admin {
     pub(crate) async fn at(endpoint: &Endpoint) -> Result<Self> {
-        let (_, rest) = endpoint.expose_url().split_once(':').context("a scheme")?;
-        let client = redis::Client::open(format!("redis:{rest}"))?;
+        let login_and_host = endpoint.expose_url().split('/').nth(2).context("a host")?;
+        let client = redis::Client::open(format!("redis://{login_and_host}"))?;
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(SOON))
             .set_response_timeout(Some(SOON));

@@ -108,16 +108,21 @@ pub(crate) async fn sentinels_have_their_own_login(
     cx: Context,
     testbed: Arc<Testbed>,
 ) -> Result<()> {
-    let endpoint = &endpoints(&testbed).await?[0];
-    let [user, password] = [endpoint.user(), endpoint.password()].map(Option::unwrap_or_default);
+    // These are the documented rights.
+    let rights = "+sentinel|master +sentinel|get-master-addr-by-name +subscribe &+switch-master";
+    let add_user = format!("ACL SETUSER asker on >hunter2 {rights}");
+    for sentinel in endpoints(&testbed).await? {
+        let words: Vec<_> = add_user.split(' ').collect();
+        Admin::at(&sentinel).await?.exec(&words).await?;
+    }
     let with = |password| {
         format!(
-            "{}&sentinel_user={user}&sentinel_password={password}",
+            "{}&sentinel_user=asker&sentinel_password={password}",
             cx.url()
         )
     };
-    let store = RedisStore::connect(&with(&*password).parse()?).await?;
-    assert!(!format!("{store:?}").contains(&password));
+    let store = RedisStore::connect(&with("hunter2").parse()?).await?;
+    assert!(!format!("{store:?}").contains("hunter2"));
     fails_as(ErrorKind::Denied, cx.open(&with("mistaken")).await);
 
     let other_service = cx.url().replacen('?', "-not?", 1);
