@@ -11,14 +11,15 @@ use crate::batch::Write;
 use crate::connection::Connection;
 use crate::error::bad_reply;
 use crate::layout::{Entry, Snapshot};
-use crate::lease::{Lease, Term};
-use crate::line::Spot;
+use crate::lease::{Lease, Leases, Term};
+use crate::line::{Line, Spot};
 use crate::txn::ClaimKey;
 use crate::wake::{Interest, Waits};
 
 /// One call of `acquire`.
 pub(crate) struct Attempt<'a> {
     pub(crate) connection: &'a Connection,
+    pub(crate) leases: &'a Leases,
     pub(crate) waits: &'a Waits,
     pub(crate) own: ClaimKey<'a>,
     pub(crate) start: Instant,
@@ -27,11 +28,10 @@ pub(crate) struct Attempt<'a> {
 impl Attempt<'_> {
     pub(crate) async fn run(&self) -> Result<Acquired> {
         let (claim, key) = (self.own.claim, &self.own.key);
-        let known = self.waits.peek(claim.name(), |line| {
-            (line.has(key), line.blockers(key, claim.mode()))
-        });
+        let blockers = |line: &Line| line.blockers(self.own.token, claim.mode());
+        let blockers = self.waits.peek(claim.name(), blockers).flatten();
         // A claim thought to be stored is only extended, which many can do in one transaction.
-        let (mut seems_stored, blockers) = known.unwrap_or_default();
+        let mut seems_stored = self.own.token.is_some();
         let term = if seems_stored {
             Term::renewing
         } else {
@@ -177,7 +177,7 @@ impl Attempt<'_> {
     }
 
     async fn lease(&self, term: Term) -> Result<Lease> {
-        self.connection.leases.get(term, self.start).await
+        self.leases.get(self.connection, term, self.start).await
     }
 }
 

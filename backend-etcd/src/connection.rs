@@ -9,13 +9,14 @@ use distlock_core::{Error, ErrorKind, Result};
 use etcd_client::{Client, ConnectOptions, GetOptions, TxnOpResponse};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tonic::Code;
 
 use crate::batch::{MAX_BATCH, Request, Transactions, Write};
 use crate::error::{bad_reply, from_driver};
 use crate::layout::Snapshot;
-use crate::lease::Leases;
 use crate::watch::Watches;
 
 /// How long one member gets to answer before the next is tried as well.
@@ -53,6 +54,14 @@ impl Members {
         }
     }
 
+    /// Like [`dial`](Self::dial), but with one member the first request is test enough.
+    pub(crate) async fn redial(&self) -> Result<Connection> {
+        match &self.endpoints[..] {
+            [only] => self.log_in(only).await.map(Connection::new),
+            _ => self.dial().await,
+        }
+    }
+
     /// Connects to the first member that shows it is in touch with a majority.
     pub(crate) async fn dial(&self) -> Result<Connection> {
         let first = self.try_first.fetch_add(1, Ordering::Relaxed);
@@ -84,10 +93,13 @@ impl Members {
         }
     }
 
+    async fn log_in(&self, endpoint: &str) -> Result<Client> {
+        let client = Client::connect([endpoint], Some(self.options.clone()));
+        client.await.map_err(from_driver)
+    }
+
     async fn reach(&self, endpoint: &str) -> Result<Client> {
-        let mut client = Client::connect([endpoint], Some(self.options.clone()))
-            .await
-            .map_err(from_driver)?;
+        let mut client = self.log_in(endpoint).await?;
         // A member confirms a read with a majority before it looks at the reader's rights.
         let any_read = GetOptions::new().with_count_only();
         match client.get("distlock", Some(any_read)).await {
@@ -102,23 +114,29 @@ impl Members {
     }
 }
 
-/// Dropping it ends its tasks and watches, and forgets its leases, which its server may have lost.
+/// Dropping it ends its tasks and watches.
 pub(crate) struct Connection {
     pub(crate) client: Client,
-    pub(crate) leases: Leases,
     pub(crate) watches: Watches,
     batcher: Batcher<Transactions>,
+    tasks: Mutex<JoinSet<()>>,
 }
 
 impl Connection {
     fn new(client: Client) -> Self {
         let kv = client.kv_client().max_decoding_message_size(usize::MAX);
         Self {
-            leases: Leases::new(client.lease_client()),
+            tasks: Mutex::default(),
             watches: Watches::new(client.watch_client()),
             batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
             client,
         }
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task);
     }
 
     /// Writes to one key of the lock whose keys start with `prefix`.

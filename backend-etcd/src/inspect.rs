@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use distlock_core::backend::{Page, Released};
 use distlock_core::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
-use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
@@ -31,9 +31,9 @@ pub(crate) async fn statuses(
     let snapshots = try_join_all(names.iter().map(read)).await?;
     let time_left = time_left_by_lease(connection, &snapshots).await?;
     let status = |(name, snapshot): (Name, &Arc<Snapshot>)| {
-        let id_at = layout.prefix(&name).len();
+        let prefix = layout.prefix(&name);
         let claims = snapshot.entries.iter().map(|entry| {
-            let mut claim = describe(entry, &entry.key[id_at..]);
+            let mut claim = describe(entry, &prefix);
             claim.time_left = time_left.get(&entry.lease).copied();
             claim
         });
@@ -42,8 +42,17 @@ pub(crate) async fn statuses(
     Ok(names.into_iter().zip(&snapshots).map(status).collect())
 }
 
-fn describe(entry: &Entry, id: &[u8]) -> ClaimStatus {
-    let mut claim = ClaimStatus::new(percent_encode(id, NOT_TEXT).to_string(), entry.mode());
+/// Never repeats, though other libraries reuse their keys too.
+fn id_of(entry: &Entry, prefix: &[u8]) -> String {
+    let seat = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);
+    match &entry.record {
+        Some(record) => record.id.clone(),
+        None => format!("{seat}@{}", entry.token),
+    }
+}
+
+fn describe(entry: &Entry, prefix: &[u8]) -> ClaimStatus {
+    let mut claim = ClaimStatus::new(id_of(entry, prefix), entry.mode());
     claim.token = Some(Token::new(entry.token));
     if let Some(record) = &entry.record {
         let since = UNIX_EPOCH.checked_add(Duration::from_millis(record.since));
@@ -111,19 +120,25 @@ pub(crate) async fn list(
 }
 
 pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> Result<Released> {
-    let key = [prefix, &Vec::from_iter(percent_decode_str(id))].concat();
-    let txn = Txn::new()
-        .when([Compare::lease(key.clone(), CompareOp::NotEqual, 0)])
-        .and_then([TxnOp::delete(key.clone(), None)])
-        .or_else([TxnOp::get(key, Some(GetOptions::new().with_count_only()))]);
-    let response = connection.client.kv_client().txn(txn).await;
-    match response.map_err(from_driver)?.op_responses().pop() {
-        Some(TxnOpResponse::Delete(_)) => Ok(Released::Removed),
-        Some(TxnOpResponse::Get(found)) if found.count() > 0 => Err(Error::invalid(format!(
-            "the key {id:?} under this name has no lease, so it is taken for other data and left alone"
-        ))),
-        _ => Ok(Released::Gone),
+    let snapshot = connection.read(prefix.to_owned(), None).await?;
+    let mut entries = snapshot.entries.iter();
+    let Some(entry) = entries.find(|entry| id_of(entry, prefix) == id) else {
+        return Ok(Released::Gone);
+    };
+    if entry.lease == 0 {
+        return Err(Error::invalid(format!(
+            "{id:?} has no lease, so it is taken for another application's key and left alone"
+        )));
     }
+    let unchanged = Compare::create_revision(entry.key.clone(), CompareOp::Equal, entry.token);
+    let txn = Txn::new()
+        .when([unchanged])
+        .and_then([TxnOp::delete(entry.key.clone(), None)]);
+    let response = connection.client.kv_client().txn(txn).await;
+    Ok(match response.map_err(from_driver)?.succeeded() {
+        true => Released::Removed,
+        false => Released::Gone,
+    })
 }
 
 pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {

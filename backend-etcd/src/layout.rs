@@ -1,6 +1,6 @@
 //! The keys and values that stand for claims.
 //!
-//! A claim is the key `<name>/<claim id>`, or `/<namespace>/<name>/<claim id>`. Names and
+//! A claim is the key `<name>/<seat>`, or `/<namespace>/<name>/<seat>`. Names and
 //! namespaces have `/` escaped and cannot be empty, so no lock's prefix covers another's.
 
 use std::borrow::Cow;
@@ -11,6 +11,8 @@ use distlock_core::{Error, Mode, Name, Result};
 use etcd_client::{GetResponse, KeyValue};
 use percent_encoding::percent_decode;
 use serde::{Deserialize, Serialize};
+
+use crate::seats::Seat;
 
 const VERSION: u32 = 1;
 
@@ -38,8 +40,8 @@ impl Layout {
         [self.root.as_bytes(), escape(name).as_bytes(), b"/"].concat()
     }
 
-    pub(crate) fn key(&self, claim: &Claim) -> Vec<u8> {
-        format!("{}{}/{}", self.root, escape(claim.name()), claim.id()).into_bytes()
+    pub(crate) fn key(&self, name: &Name, seat: Seat) -> Vec<u8> {
+        format!("{}{}/{}", self.root, escape(name), seat.simple()).into_bytes()
     }
 
     /// The key up to the `/` after its name, and that name if a lock could have it.
@@ -63,12 +65,6 @@ fn escape(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// The id in the key of a claim that distlock made.
-pub(crate) fn claim_id(key: &[u8]) -> Option<ClaimId> {
-    let last = key.rsplit(|&byte| byte == b'/').next()?;
-    str::from_utf8(last).ok()?.parse().ok()
-}
-
 /// A claim's value. The order of the fields is part of the layout: see [`value_head`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -76,6 +72,7 @@ pub(crate) struct Record {
     mode: i64,
     /// Zero if the claim was released and stays for its minimum hold.
     pub(crate) holds: u32,
+    pub(crate) id: String,
     /// Milliseconds since 1970 on its client's clock, for people to read.
     pub(crate) since: u64,
     pub(crate) label: String,
@@ -116,6 +113,7 @@ pub(crate) fn value(claim: &Claim, holds: u32) -> Vec<u8> {
         distlock: VERSION,
         mode: claim.mode().code(),
         holds,
+        id: claim.id().to_string(),
         since: since.map_or(0, |since| since.as_millis() as u64),
         label: claim.label().to_owned(),
     };
@@ -150,6 +148,10 @@ impl Entry {
 
     pub(crate) fn mode(&self) -> Mode {
         self.record.as_ref().map_or(Mode::Exclusive, Record::mode)
+    }
+
+    pub(crate) fn claim_id(&self) -> Option<ClaimId> {
+        self.record.as_ref()?.id.parse().ok()
     }
 
     pub(crate) fn is_released(&self) -> bool {

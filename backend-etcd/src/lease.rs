@@ -12,8 +12,8 @@ use distlock_core::Result;
 use distlock_core::backend::Claim;
 use etcd_client::{LeaseClient, LeaseGrantOptions};
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
 
+use crate::connection::Connection;
 use crate::error::from_driver;
 
 /// The shortest lease that etcd grants with its default election timeout.
@@ -100,11 +100,8 @@ impl Lease {
 }
 
 /// The newest lease of each length.
-pub(crate) struct Leases {
-    client: LeaseClient,
-    by_ttl: Mutex<HashMap<Duration, Arc<Supply>>>,
-    granting_ahead: Mutex<JoinSet<()>>,
-}
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<Supply>>>);
 
 struct Supply {
     ttl: Duration,
@@ -113,40 +110,35 @@ struct Supply {
 }
 
 impl Leases {
-    pub(crate) fn new(client: LeaseClient) -> Self {
-        Self {
-            client,
-            by_ttl: Mutex::default(),
-            granting_ahead: Mutex::default(),
-        }
-    }
-
     /// A lease that lasts for the term, counted from `start`.
-    pub(crate) async fn get(&self, term: Term, start: Instant) -> Result<Lease> {
+    pub(crate) async fn get(
+        &self,
+        connection: &Connection,
+        term: Term,
+        start: Instant,
+    ) -> Result<Lease> {
         let supply = self.supply(term.length);
         if let Some(lease) = supply.lasting(term.least, start) {
             if lease.left_at(start) < term.usual + GRANT_AHEAD {
-                self.grant_ahead(term.length);
+                self.grant_ahead(connection, term.length);
             }
             return Ok(lease);
         }
         let _turn = supply.granting.lock().await;
         match supply.lasting(term.least, start) {
             Some(lease) => Ok(lease),
-            None => supply.grant(self.client.clone()).await,
+            None => supply.grant(connection.client.lease_client()).await,
         }
     }
 
     /// Gets a lease ready for claims of this length, unless one is on its way.
-    pub(crate) fn grant_ahead(&self, length: Duration) {
+    pub(crate) fn grant_ahead(&self, connection: &Connection, length: Duration) {
         let supply = self.supply(length);
         let Ok(turn) = supply.granting.clone().try_lock_owned() else {
             return;
         };
-        let client = self.client.clone();
-        let mut tasks = self.granting_ahead.lock();
-        while tasks.try_join_next().is_some() {}
-        tasks.spawn(async move {
+        let client = connection.client.lease_client();
+        connection.spawn(async move {
             if let Err(error) = supply.grant(client).await {
                 tracing::debug!(%error, "could not get an etcd lease ahead of need");
             }
@@ -154,9 +146,14 @@ impl Leases {
         });
     }
 
+    /// For when etcd may have lost or revoked them.
+    pub(crate) fn forget(&self) {
+        self.0.lock().clear();
+    }
+
     fn supply(&self, length: Duration) -> Arc<Supply> {
         let ttl = Duration::from_secs((length + LEAST_SURPLUS).as_millis().div_ceil(1000) as u64);
-        let mut by_ttl = self.by_ttl.lock();
+        let mut by_ttl = self.0.lock();
         if let Some(supply) = by_ttl.get(&ttl) {
             return supply.clone();
         }

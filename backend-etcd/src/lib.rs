@@ -12,6 +12,7 @@ mod layout;
 mod lease;
 mod line;
 mod options;
+mod seats;
 mod store;
 mod txn;
 mod wake;

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use distlock_core::backend::{Wake, holders};
+use distlock_core::backend::{ClaimId, Wake, holders};
 use distlock_core::{Mode, Token};
 
 use crate::layout::{Entry, Snapshot};
@@ -25,6 +25,7 @@ pub(crate) struct Spot {
     pub(crate) key: Vec<u8>,
     pub(crate) token: i64,
     mode: Mode,
+    id: Option<ClaimId>,
 }
 
 impl From<&Entry> for Spot {
@@ -33,6 +34,7 @@ impl From<&Entry> for Spot {
             key: entry.key.clone(),
             token: entry.token,
             mode: entry.mode(),
+            id: entry.claim_id(),
         }
     }
 }
@@ -41,7 +43,7 @@ impl From<&Entry> for Spot {
 pub(crate) struct Line {
     /// In arrival order: every claim up to `read_at`, then this client's own later ones.
     spots: VecDeque<Spot>,
-    /// The revision of the newest snapshot, or zero if `spots` cannot be trusted.
+    /// The revision of the newest snapshot.
     read_at: i64,
     /// When keys were last deleted after `read_at`, for replies that the watch has overtaken.
     deletions: HashMap<Vec<u8>, i64>,
@@ -52,23 +54,26 @@ impl Line {
         self.read_at
     }
 
-    pub(crate) fn has(&self, key: &[u8]) -> bool {
-        self.spots.iter().any(|spot| spot.key == key)
+    pub(crate) fn has(&self, token: i64) -> bool {
+        self.find(token).is_ok()
     }
 
-    pub(crate) fn learn(&mut self, snapshot: &Snapshot) {
+    /// Returns the claims that turn out to be gone.
+    pub(crate) fn learn(&mut self, snapshot: &Snapshot) -> Vec<ClaimId> {
         if snapshot.revision <= self.read_at {
-            return;
+            return Vec::new();
         }
-        let trusted = self.read_at > 0;
         self.read_at = snapshot.revision;
         self.deletions.retain(|_, at| *at > snapshot.revision);
-        let known = std::mem::take(&mut self.spots).into_iter();
-        let later = known.filter(|spot| trusted && spot.token > snapshot.revision);
-        self.spots = (snapshot.entries.iter().map(Spot::from))
-            .filter(|spot| !self.deletions.contains_key(&spot.key))
-            .chain(later)
-            .collect();
+        let later = self
+            .spots
+            .partition_point(|spot| spot.token <= snapshot.revision);
+        let later = self.spots.split_off(later);
+        let live = (snapshot.entries.iter().map(Spot::from))
+            .filter(|spot| !self.deletions.contains_key(&spot.key));
+        let before = std::mem::replace(&mut self.spots, live.chain(later).collect());
+        let gone = before.iter().filter(|spot| !self.has(spot.token));
+        gone.filter_map(|spot| spot.id).collect()
     }
 
     /// Adds a claim of this client's that joined without reading the queue.
@@ -76,57 +81,54 @@ impl Line {
         let deleted = self.deletions.get(&spot.key) > Some(&spot.token);
         if spot.token > self.read_at
             && !deleted
-            && let Err(index) = (self.spots).binary_search_by_key(&spot.token, |other| other.token)
+            && let Err(index) = self.find(spot.token)
         {
             self.spots.insert(index, spot);
         }
     }
 
-    pub(crate) fn delete(&mut self, key: &[u8], revision: i64) {
+    /// Returns the claim that had the key.
+    pub(crate) fn delete(&mut self, key: &[u8], revision: i64) -> Option<ClaimId> {
         if revision <= self.read_at {
-            return;
+            return None;
         }
         self.deletions.insert(key.to_owned(), revision);
         let is_deleted = |spot: &Spot| spot.key == key && spot.token < revision;
-        if let Some(index) = self.spots.iter().position(is_deleted) {
-            self.spots.remove(index);
-        }
-    }
-
-    /// For when deletions may be missed. The spots stay as a hint of which claims are stored.
-    pub(crate) fn distrust(&mut self) {
-        self.read_at = 0;
-        self.deletions.clear();
+        let index = self.spots.iter().position(is_deleted)?;
+        self.spots.remove(index)?.id
     }
 
     /// The claims that no known claim keeps waiting. Unknown ones may be ahead of the newest.
-    pub(crate) fn front(&self) -> impl Iterator<Item = (&[u8], Wake)> {
+    pub(crate) fn front(&self) -> impl Iterator<Item = (ClaimId, Wake)> {
         let count = holders(self.spots.iter().map(|spot| spot.mode));
-        self.spots.iter().take(count).map(|spot| {
+        self.spots.iter().take(count).filter_map(|spot| {
             let wake = if spot.token <= self.read_at {
                 Wake::Granted(Token::new(spot.token))
             } else {
                 Wake::Recheck
             };
-            (&spot.key[..], wake)
+            Some((spot.id?, wake))
         })
     }
 
     /// A few claims that keep this one waiting for as long as they are all there, if checking on
     /// them is better than reading the queue.
-    pub(crate) fn blockers(&self, key: &[u8], mode: Mode) -> Option<Vec<Spot>> {
-        if self.read_at == 0 || self.spots.len() < LONG_LINE || self.deletions.len() > MAX_DELETIONS
-        {
+    pub(crate) fn blockers(&self, token: Option<i64>, mode: Mode) -> Option<Vec<Spot>> {
+        if self.spots.len() < LONG_LINE || self.deletions.len() > MAX_DELETIONS {
             return None;
         }
-        let index = self.spots.iter().position(|spot| spot.key == key);
+        let (Ok(index) | Err(index)) = self.find(token.unwrap_or(i64::MAX));
         // The nearest are the last to go.
-        let ahead = self.spots.range(..index.unwrap_or(self.spots.len())).rev();
+        let ahead = self.spots.range(..index).rev();
         let capacity = mode.capacity();
         if capacity <= MAX_BLOCKERS.min(ahead.len()) {
             return Some(ahead.take(capacity).cloned().collect());
         }
         let mut rivals = ahead.filter(|spot| spot.mode != mode);
         rivals.next().map(|rival| vec![rival.clone()])
+    }
+
+    fn find(&self, token: i64) -> Result<usize, usize> {
+        self.spots.binary_search_by_key(&token, |spot| spot.token)
     }
 }

@@ -65,10 +65,13 @@ fn tls(url: &StoreUrl) -> Result<TlsOptions> {
         Some(ca) => TlsOptions::new().ca_certificate(Certificate::from_pem(ca)),
         None => TlsOptions::new().with_native_roots(),
     };
-    match (read_pem(url, TLS_CERT)?, read_pem(url, TLS_KEY)?) {
-        (Some(cert), Some(key)) => Ok(tls.identity(Identity::from_pem(cert, key))),
-        (None, None) => Ok(tls),
-        _ => Err(Error::invalid("tls_cert and tls_key go together")),
+    let given = |option| url.options().any(|(key, _)| key == option);
+    if given(TLS_CERT) != given(TLS_KEY) {
+        return Err(Error::invalid("tls_cert and tls_key go together"));
+    }
+    match read_pem(url, TLS_CERT)?.zip(read_pem(url, TLS_KEY)?) {
+        Some((cert, key)) => Ok(tls.identity(Identity::from_pem(cert, key))),
+        None => Ok(tls),
     }
 }
 

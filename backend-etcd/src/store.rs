@@ -20,8 +20,9 @@ use crate::connection::{Connection, Members};
 use crate::error::bad_reply;
 use crate::inspect;
 use crate::layout::Layout;
-use crate::lease::{LEAST_LEASE, SLACK, Term};
+use crate::lease::{LEAST_LEASE, Leases, SLACK, Term};
 use crate::options::Options;
+use crate::seats::{Found, Seats};
 use crate::txn::ClaimKey;
 use crate::wake::Waits;
 
@@ -50,6 +51,8 @@ pub struct EtcdStore {
     members: Members,
     connection: Redial<Connection>,
     given_up: Notify,
+    leases: Leases,
+    seats: Arc<Seats>,
     waits: Waits,
     layout: Layout,
     scope: Scope,
@@ -87,7 +90,7 @@ impl EtcdStore {
         let connection = timeout(CONNECT_TIMEOUT, dial).await.map_err(|_| {
             Error::unavailable(format!("no etcd member answered in {CONNECT_TIMEOUT:?}"))
         })??;
-        connection.leases.grant_ahead(USUAL_LEASE);
+        store.leases.grant_ahead(&connection, USUAL_LEASE);
         Ok(store)
     }
 
@@ -96,6 +99,8 @@ impl EtcdStore {
             members,
             connection: Redial::default(),
             given_up: Notify::new(),
+            leases: Leases::default(),
+            seats: Arc::default(),
             waits: Waits::default(),
             layout,
             scope,
@@ -111,11 +116,12 @@ impl EtcdStore {
         let exchange = async {
             let connection = self
                 .connection
-                .get(|| Box::pin(self.members.dial()))
+                .get(|| Box::pin(self.members.redial()))
                 .await?;
             work(connection.clone()).await.inspect_err(|error| {
                 if error.kind() == ErrorKind::Unavailable {
                     self.connection.discard(&connection);
+                    self.leases.forget();
                 }
             })
         };
@@ -126,11 +132,14 @@ impl EtcdStore {
         }
     }
 
+    /// The key for one request, whose answer must be told to [`Seats::after_answer`].
     fn key_of<'a>(&self, claim: &'a Claim) -> ClaimKey<'a> {
+        let (seat, token) = self.seats.before_request(claim);
         ClaimKey {
             claim,
-            key: self.layout.key(claim),
+            key: self.layout.key(claim.name(), seat),
             prefix: self.layout.prefix(claim.name()),
+            token,
         }
     }
 }
@@ -156,11 +165,21 @@ impl DistLock for EtcdStore {
         self.exchange(|connection| async move {
             let attempt = Attempt {
                 connection: &connection,
+                leases: &self.leases,
                 waits: &self.waits,
                 own: self.key_of(claim),
                 start,
             };
-            attempt.run().await
+            let acquired = attempt.run().await?;
+            let found = match &acquired {
+                Acquired::Granted(grant) => Found::Token(grant.token.get()),
+                Acquired::Queued(place) => Found::Token(place.token.get()),
+                // It may be there still, for its minimum hold.
+                _ if attempt.own.token.is_some() => Found::NoNews,
+                _ => Found::Nothing,
+            };
+            self.seats.after_answer(claim, found);
+            Ok(acquired)
         })
         .await
     }
@@ -169,9 +188,10 @@ impl DistLock for EtcdStore {
         let (start, claim) = (Instant::now(), &renewal.claim);
         self.exchange(|connection| async move {
             let term = Term::renewing(claim, claim.lease());
-            let lease = connection.leases.get(term, start).await?;
+            let lease = self.leases.get(&connection, term, start).await?;
             let own = self.key_of(claim);
             let found = change(&connection, own.renew(renewal, lease), own).await?;
+            self.seats.after_answer(claim, Found::NoNews);
             Ok(match found {
                 true => Renewed::ValidFor(lease.left_at(start)),
                 false => Renewed::Gone,
@@ -188,9 +208,15 @@ impl DistLock for EtcdStore {
                 TxnOp::delete(own.key.clone(), None)
             } else {
                 let term = Term::whole(release.keep_for);
-                own.release_later(connection.leases.get(term, start).await?)
+                own.release_later(self.leases.get(&connection, term, start).await?)
             };
-            Ok(match change(&connection, op, own).await? {
+            let was_stored = change(&connection, op, own).await?;
+            let found = match was_stored && !release.keep_for.is_zero() {
+                true => Found::NoNews,
+                false => Found::Nothing,
+            };
+            self.seats.after_answer(&release.claim, found);
+            Ok(match was_stored {
                 true => Released::Removed,
                 false => Released::Gone,
             })
@@ -209,7 +235,10 @@ impl DistLock for EtcdStore {
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let twin = Self::new(self.members.fork(), self.layout.clone(), self.scope.clone());
+        let twin = Self {
+            seats: self.seats.clone(),
+            ..Self::new(self.members.fork(), self.layout.clone(), self.scope.clone())
+        };
         Some(Arc::new(twin))
     }
 

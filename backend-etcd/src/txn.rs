@@ -14,6 +14,8 @@ pub(crate) struct ClaimKey<'a> {
     pub(crate) key: Vec<u8>,
     /// What the keys of all its lock's claims start with.
     pub(crate) prefix: Vec<u8>,
+    /// The token that it was last seen with, if it is thought to be stored.
+    pub(crate) token: Option<i64>,
 }
 
 impl ClaimKey<'_> {

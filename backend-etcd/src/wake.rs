@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::connection::Connection;
-use crate::layout::{Snapshot, claim_id};
+use crate::layout::Snapshot;
 use crate::line::{Line, Spot};
 
 /// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
@@ -42,15 +42,9 @@ impl Wait {
         matches!(confirmed, Some(&Ok(since)) if since <= self.line.read_at())
     }
 
-    fn ring(&self, key: &[u8], wake: Wake) {
-        if let Some(id) = claim_id(key) {
-            self.doorbells.ring(id, wake);
-        }
-    }
-
     fn ring_front(&self) {
         if !self.doorbells.is_empty() {
-            (self.line.front()).for_each(|(key, wake)| self.ring(key, wake));
+            (self.line.front()).for_each(|(id, wake)| self.doorbells.ring(id, wake));
         }
     }
 }
@@ -64,7 +58,9 @@ impl Waits {
     /// Lets the claims that wait for this lock profit from another's read.
     pub(crate) fn learn(&self, name: &Name, snapshot: &Snapshot) {
         self.update(name, |wait| {
-            wait.line.learn(snapshot);
+            for gone in wait.line.learn(snapshot) {
+                wait.doorbells.ring(gone, Wake::Recheck);
+            }
             wait.ring_front();
         });
     }
@@ -122,9 +118,9 @@ impl Interest {
     pub(crate) fn into_turn(self, claim: &Claim, spot: Spot) -> Turn {
         let doorbell = self.with(|wait| {
             let doorbell = wait.doorbells.install(claim);
-            let key = spot.key.clone();
+            let token = spot.token;
             wait.line.join(spot);
-            if !wait.misses_nothing() || !wait.line.has(&key) {
+            if !wait.misses_nothing() || !wait.line.has(token) {
                 wait.doorbells.ring(claim.id(), Wake::Recheck);
             }
             wait.ring_front();
@@ -204,8 +200,9 @@ impl Subscription {
     pub(crate) fn deleted(&self, events: &[Event]) {
         self.waits.update(&self.name, |wait| {
             for stored in events.iter().filter_map(Event::kv) {
-                wait.line.delete(stored.key(), stored.mod_revision());
-                wait.ring(stored.key(), Wake::Recheck);
+                if let Some(gone) = wait.line.delete(stored.key(), stored.mod_revision()) {
+                    wait.doorbells.ring(gone, Wake::Recheck);
+                }
             }
             wait.ring_front();
         });
@@ -223,7 +220,7 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         self.waits.update(&self.name, |wait| {
             wait.watch = None;
-            wait.line.distrust();
+            wait.line = Line::default();
             wait.doorbells.ring_all();
         });
     }

@@ -1,0 +1,76 @@
+//! The conformance suite on each set-up of etcd, and the cases that only etcd has.
+
+mod cluster;
+mod interop;
+mod kit;
+mod layout;
+mod leases;
+mod queue;
+mod security;
+mod urls;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use distlock_conformance::{Suite, Target};
+use distlock_etcd::EtcdStore;
+use distlock_testbed::{Setup, Testbed};
+
+/// Adds cases under the names of their functions.
+macro_rules! with {
+    ($target:expr, $add:ident: $($topic:ident::$case:ident),+ $(,)?) => {
+        $target$(.$add(concat!(stringify!($topic), "::", stringify!($case)), $topic::$case))+
+    };
+}
+
+fn main() -> ExitCode {
+    let single = with!(
+        Target::new("etcd", Testbed::new(Setup::Etcd)),
+        case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
+        interop::etcdctl_lock_is_shown_and_can_be_evicted,
+        interop::key_prefix_reaches_a_lock_with_slashes,
+        layout::a_claim_is_one_leased_key,
+        layout::a_key_is_reused_only_after_a_clean_release,
+        layout::a_newer_version_is_refused,
+        layout::no_two_names_or_namespaces_meet,
+        layout::keys_without_a_lease_are_never_listed_or_evicted,
+        layout::pages_show_each_lock_once_and_whole,
+        leases::a_renewal_never_moves_a_key_to_an_earlier_lease,
+        leases::claims_share_leases,
+        leases::a_client_carries_on_after_its_lease_is_revoked,
+        queue::a_busy_try_writes_nothing,
+        queue::simultaneous_tries_fill_the_permits_exactly,
+        queue::a_waiter_deleted_with_its_holder_is_not_granted,
+        queue::a_long_queue_follows_the_grant_rule,
+        urls::the_drivers_options_make_a_store,
+    );
+    let tls = with!(
+        Target::new("etcd-tls", Testbed::new(Setup::EtcdTls)),
+        case: security::an_unknown_authority_is_refused,
+        security::a_client_certificate_is_needed,
+        security::an_account_that_may_only_read_gets_no_lock,
+        security::watches_are_added_after_the_login_has_expired,
+    );
+    let cluster = with!(
+        Target::new("etcd-cluster", Testbed::new(Setup::EtcdCluster)),
+        case: cluster::a_silent_endpoint_is_passed_over,
+    );
+    let cluster = with!(
+        cluster,
+        disturbing_case: cluster::clients_leave_a_member_that_freezes,
+        cluster::clients_leave_a_member_that_is_cut_off,
+    );
+    let few_operations = Testbed::new(Setup::Etcd).with_args(["--max-txn-ops=16"]);
+    let few_operations = with!(
+        Target::new("etcd-small-txns", few_operations).own_cases_only(),
+        case: queue::simultaneous_tries_fill_the_permits_exactly,
+        leases::claims_share_leases,
+    );
+
+    let suite = Suite::new(|url: String| async move {
+        Ok(Arc::new(EtcdStore::connect(&url.parse()?).await?) as _)
+    });
+    let suite = with!(suite, test: urls::mistakes_are_named, urls::a_closed_port_is_unavailable);
+    let suite = suite.target(single).target(few_operations);
+    suite.target(tls).target(cluster).run()
+}

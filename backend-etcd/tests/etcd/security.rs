@@ -1,0 +1,79 @@
+//! TLS, rights, and logins that expire.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use distlock_conformance::Context;
+use distlock_core::ErrorKind;
+use distlock_core::backend::StoreUrl;
+use distlock_etcd::EtcdStore;
+use distlock_testbed::Testbed;
+use tokio::time::sleep;
+
+use crate::kit::{until_waiters, with_option, within};
+
+/// How long the set-up's logins last.
+const LOGIN_TTL: Duration = Duration::from_secs(3);
+
+pub(crate) async fn an_unknown_authority_is_refused(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    // The client's own certificate has signed nothing.
+    let stranger = StoreUrl::parse(cx.url())?.option::<String>("tls_cert")?;
+    let url = with_option(cx.url(), "tls_ca", stranger.as_deref());
+    let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
+    assert!(error.to_string().contains("UnknownIssuer"), "{error}");
+
+    let system_roots = with_option(cx.url(), "tls_ca", None);
+    assert!(EtcdStore::connect(&system_roots.parse()?).await.is_err());
+    Ok(())
+}
+
+pub(crate) async fn a_client_certificate_is_needed(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let url = with_option(&with_option(cx.url(), "tls_cert", None), "tls_key", None);
+    let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+    Ok(())
+}
+
+pub(crate) async fn an_account_that_may_only_read_gets_no_lock(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let user = cx.namespace();
+    for command in [
+        format!("role add {user}"),
+        format!("role grant-permission --prefix {user} read /{user}/"),
+        format!("user add {user}:reader"),
+        format!("user grant-role {user} {user}"),
+    ] {
+        testbed.cli(&Vec::from_iter(command.split(' '))).await?;
+    }
+    let (_, server) = cx.url().split_once('@').context("the URL has a login")?;
+    let reader = cx
+        .connect(&format!("etcds://{user}:reader@{server}"))
+        .await?;
+
+    let error = reader.lock("job").acquire().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
+    assert!(reader.status("job").await?.is_free());
+    Ok(())
+}
+
+pub(crate) async fn watches_are_added_after_the_login_has_expired(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let (holder, client) = (cx.client().await?, cx.client().await?);
+    let held = holder.lock_all(["early", "late"]).acquire().await?;
+    let early = tokio::spawn(client.lock("early").acquire());
+    until_waiters(&holder, "early", 1).await?;
+
+    sleep(LOGIN_TTL + Duration::from_secs(1)).await;
+    let late = tokio::spawn(client.lock("late").acquire());
+    until_waiters(&holder, "late", 1).await?;
+
+    held.release().await?;
+    let (early, late) = within(cx.slack(), async { tokio::try_join!(early, late) }).await??;
+    assert!(early?.is_held() && late?.is_held());
+    Ok(())
+}
