@@ -20,6 +20,8 @@ pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
         "memory" => Ok(Arc::new(MemoryStore::open(&url)?)),
         #[cfg(feature = "redis")]
         "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
+        #[cfg(feature = "mysql")]
+        "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect(&url).await?)),
         #[cfg(feature = "etcd")]
         "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(&url).await?)),
         #[cfg(feature = "sqlite")]

@@ -1,112 +1,67 @@
-//! The two connections to the file: one writes, one reads.
+//! The file, and a connection that takes turns with other processes to write to it.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
 
-use distlock_core::{Error, Result};
+use distlock_core::Result;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, SqliteConnection};
-use tokio::runtime::Handle;
-use tokio::sync::{Mutex, MutexGuard, OnceCell, oneshot};
 
 use crate::error::{Failure, from_io};
 use crate::layout;
 
-/// How long to wait for another process to finish writing.
-const PATIENCE: Duration = Duration::from_millis(4500);
-
-/// SQLite's own waiting backs off to 100 ms, which starves whoever has waited longest. So it gets
-/// only this long at a time.
-const BUSY_TIMEOUT: Duration = Duration::from_millis(3);
-
-/// Work to do on the writing connection. It is started again if the file was busy.
-pub(crate) trait Write: Send + Sync + 'static {
-    type Output: Send;
-
-    async fn run(&self, connection: &mut SqliteConnection) -> Result<Self::Output, Failure>;
+/// Sets what the locks depend on.
+pub(crate) fn configure(options: SqliteConnectOptions) -> Result<SqliteConnectOptions> {
+    // Connections opened later must find the same file after a change of directory.
+    let given = options.get_filename();
+    let path = std::path::absolute(given).map_err(|why| from_io(why, given))?;
+    Ok(options
+        .filename(path)
+        .shared_cache(false)
+        .synchronous(SqliteSynchronous::Full)
+        .pragma("fullfsync", "ON")
+        .busy_timeout(Duration::from_millis(500))
+        .disable_statement_logging())
 }
 
-/// The file, and this client's connections to it.
-#[derive(Debug)]
-pub(crate) struct Database {
-    options: SqliteConnectOptions,
-    writer: Mutex<Option<SqliteConnection>>,
-    reader: OnceCell<Mutex<SqliteConnection>>,
+/// A connection for writing. Dropping it rolls back whatever it has begun.
+pub(crate) struct Session {
+    connection: SqliteConnection,
+    /// SQLite's writers poll for their turn, and one can starve for seconds. On this file's lock
+    /// they queue in the kernel instead. It is only for order: SQLite's own locks still exclude.
+    turn: File,
 }
 
-impl Database {
-    pub(crate) async fn open(options: SqliteConnectOptions) -> Result<Arc<Self>> {
-        // Connections opened later must find the same file after a change of directory.
-        let given = options.get_filename();
-        let path = std::path::absolute(given).map_err(|why| from_io(why, given))?;
-        let options = options
-            .filename(path)
-            .shared_cache(false)
-            .synchronous(SqliteSynchronous::Full)
-            .pragma("fullfsync", "ON")
-            .busy_timeout(BUSY_TIMEOUT)
-            .disable_statement_logging();
-        let database = Arc::new(Self {
-            options,
-            writer: Mutex::default(),
-            reader: OnceCell::new(),
-        });
-        database.write(layout::Install).await?;
-        Ok(database)
+impl Session {
+    /// Opens the file, and makes it ready for locks unless it is.
+    pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
+        let connection = options.connect().await?;
+        let mut path = options.get_filename().as_os_str().to_owned();
+        path.push("-turn");
+        let turn = open_for_locking(path.as_ref()).map_err(|why| from_io(why, path.as_ref()))?;
+        let mut session = Self { connection, turn };
+        session.in_turn(layout::install).await?;
+        Ok(session)
     }
 
-    /// Runs `work` on a blocking thread. On the caller's runtime, a task that blocked in the
-    /// middle of the transaction would keep every other process out of the file.
-    pub(crate) async fn write<W: Write>(self: &Arc<Self>, work: W) -> Result<W::Output> {
-        let (reply_to, reply) = oneshot::channel();
-        let (database, runtime) = (self.clone(), Handle::current());
-        let deadline = Instant::now() + PATIENCE;
-        tokio::task::spawn_blocking(move || {
-            let mut slot = database.writer.blocking_lock();
-            while !reply_to.is_closed() {
-                match runtime.block_on(database.try_write(&mut slot, &work)) {
-                    Err(failure) if failure.is_busy() && Instant::now() < deadline => {
-                        std::thread::sleep(Duration::from_millis(1));
-                    }
-                    outcome => {
-                        _ = reply_to.send(outcome);
-                        return;
-                    }
-                }
-            }
-        });
-        let outcome = (reply.await).map_err(|_| Error::unavailable("the runtime shut down"))?;
-        outcome.map_err(|failure| self.explain(failure))
-    }
-
-    async fn try_write<W: Write>(
-        &self,
-        slot: &mut Option<SqliteConnection>,
-        work: &W,
-    ) -> Result<W::Output, Failure> {
-        let mut connection = match slot.take() {
-            Some(connection) => connection,
-            None => self.options.connect().await?,
-        };
-        let outcome = work.run(&mut connection).await;
-        // Any other failure closes the connection, which rolls back what it had begun.
-        if outcome.as_ref().err().is_none_or(Failure::is_busy) {
-            *slot = Some(connection);
-        }
+    /// Blocks the thread until other processes have had their turn, then does `work`.
+    pub(crate) async fn in_turn<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut SqliteConnection) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.turn.lock().map_err(sqlx::Error::Io)?;
+        let outcome = work(&mut self.connection).await;
+        self.turn.unlock().map_err(sqlx::Error::Io)?;
         outcome
     }
+}
 
-    /// The reading connection, which neither waits for writers nor delays them.
-    pub(crate) async fn reader(&self) -> Result<MutexGuard<'_, SqliteConnection>> {
-        let options = self.options.clone().busy_timeout(PATIENCE);
-        let open = || async { options.connect().await.map(Mutex::new) };
-        match self.reader.get_or_try_init(open).await {
-            Ok(reader) => Ok(reader.lock().await),
-            Err(error) => Err(self.explain(error.into())),
-        }
-    }
-
-    pub(crate) fn explain(&self, failure: Failure) -> Error {
-        failure.at(self.options.get_filename())
+/// Read-only, so that it works whichever user created the file.
+fn open_for_locking(path: &Path) -> io::Result<File> {
+    match File::create_new(path) {
+        Err(why) if why.kind() == io::ErrorKind::AlreadyExists => File::open(path),
+        created => created,
     }
 }

@@ -1,16 +1,17 @@
 //! The tables, and claims as their rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
 use distlock_core::backend::QueuedClaim;
 use distlock_core::{Error, Mode, Name, Token};
-use sqlx::{Connection, Executor, QueryBuilder, SqliteConnection};
+use sqlx::sqlite::SqliteRow;
+use sqlx::{Executor, FromRow, QueryBuilder, Sqlite, SqliteConnection};
 
-use crate::connection::Write;
 use crate::error::Failure;
 
 const VERSION: i64 = 1;
+const SELECT_META: &str = "SELECT version, last_token FROM distlock_meta;";
 
 /// Well below SQLite's limit on the parameters of one statement.
 const NAMES_PER_SELECT: usize = 500;
@@ -19,38 +20,27 @@ const NAMES_PER_SELECT: usize = 500;
 pub(crate) type Locks = BTreeMap<Name, Vec<QueuedClaim>>;
 
 /// Makes a file ready for locks, unless it is.
-pub(crate) struct Install;
-
-impl Write for Install {
-    type Output = ();
-
-    async fn run(&self, connection: &mut SqliteConnection) -> Result<(), Failure> {
-        let journal: String = sqlx::query_scalar("PRAGMA journal_mode = WAL")
-            .fetch_one(&mut *connection)
-            .await?;
-        if journal != "wal" {
-            let problem = "locks need a file that can be shared in WAL mode";
-            return Err(Error::unsupported(problem).into());
-        }
-        let installed = "SELECT count(*) FROM sqlite_schema WHERE name = 'distlock_meta'";
-        if !(sqlx::query_scalar::<_, bool>(installed).fetch_one(&mut *connection)).await? {
-            let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
-            transaction.execute(include_str!("schema.sql")).await?;
-            transaction.commit().await?;
-        }
-        last_token(connection).await.map(drop)
+pub(crate) async fn install(connection: &mut SqliteConnection) -> Result<(), Failure> {
+    let journal = sqlx::query_scalar::<_, String>("PRAGMA journal_mode = WAL");
+    if journal.fetch_one(&mut *connection).await? != "wal" {
+        let problem = "locks need a file that can be shared in WAL mode";
+        return Err(Error::unsupported(problem).into());
     }
+    let installed = "SELECT count(*) FROM sqlite_schema WHERE name = 'distlock_meta'";
+    if !(sqlx::query_scalar::<_, bool>(installed).fetch_one(&mut *connection)).await? {
+        let schema = concat!("BEGIN IMMEDIATE;", include_str!("schema.sql"), "COMMIT");
+        connection.execute(schema).await?;
+    }
+    last_token(&connection.fetch_one(SELECT_META).await?).map(drop)
 }
 
-/// The last token given out. Fails if the layout is newer than this client.
-pub(crate) async fn last_token(connection: &mut SqliteConnection) -> Result<i64, Failure> {
-    let (version, last_token): (i64, i64) =
-        sqlx::query_as("SELECT version, last_token FROM distlock_meta")
-            .fetch_one(connection)
-            .await?;
+/// Fails if the layout is newer than this client.
+fn last_token(meta: &SqliteRow) -> Result<i64, Failure> {
+    let (version, last_token) = <(i64, i64)>::from_row(meta)?;
     if version > VERSION {
         return Err(Failure::Refused(Error::unsupported(format!(
-            "the file's layout has version {version}, and this client knows only {VERSION}: upgrade distlock"
+            "the file has layout version {version}, and this client knows only {VERSION}: \
+             upgrade distlock"
         ))));
     }
     Ok(last_token)
@@ -69,34 +59,124 @@ fn duration(micros: i64) -> Duration {
     Duration::from_micros(micros.try_into().unwrap_or_default())
 }
 
+/// Locks the file for writing, and reads the last token given out and the claims of these locks.
+///
+/// This and [`Changes::commit`] are one call to the driver each, because every call is a trip to
+/// its thread while other processes wait.
+pub(crate) async fn begin(
+    connection: &mut SqliteConnection,
+    namespace: &str,
+    names: &[Name],
+) -> Result<(i64, Locks), Failure> {
+    let mut sql = QueryBuilder::new(format!("BEGIN IMMEDIATE; {SELECT_META}"));
+    push_select(&mut sql, namespace, names);
+    let rows = sql.build().fetch_all(connection).await?;
+    let (meta, claims) = rows.split_first().ok_or(sqlx::Error::RowNotFound)?;
+    Ok((last_token(meta)?, locks(claims)?))
+}
+
 pub(crate) async fn load(
     connection: &mut SqliteConnection,
     namespace: &str,
     names: &[Name],
 ) -> Result<Locks, Failure> {
-    type Row = (String, String, i64, i64, String, u32, i64, i64);
-    let mut locks = Locks::new();
+    let mut rows = Vec::new();
     for names in names.chunks(NAMES_PER_SELECT) {
-        let mut select = QueryBuilder::new(
-            "SELECT name, id, token, mode, label, hold_count, queued_at, expires_at
-             FROM distlock_claims WHERE namespace = ",
-        );
-        select.push_bind(namespace).push(" AND name IN (");
-        let mut list = select.separated(", ");
-        (names.iter()).for_each(|name| _ = list.push_bind(name.as_str()));
-        let rows = select.push(")").build_query_as::<Row>();
-        for (name, id, token, mode, label, hold_count, queued_at, expires_at) in
-            rows.fetch_all(&mut *connection).await?
-        {
-            let (token, mode) = (Token::new(token), Mode::from_code(mode));
-            let mut claim = QueuedClaim::new(id.parse()?, token, mode, duration(expires_at));
-            claim.label = label;
-            claim.hold_count = hold_count;
-            claim.queued_at = duration(queued_at);
-            locks.entry(Name::new(&name)?).or_default().push(claim);
-        }
+        let mut sql = QueryBuilder::new("");
+        push_select(&mut sql, namespace, names);
+        rows.extend(sql.build().fetch_all(&mut *connection).await?);
+    }
+    locks(&rows)
+}
+
+fn push_select(sql: &mut QueryBuilder<Sqlite>, namespace: &str, names: &[Name]) {
+    sql.push(
+        "SELECT name, id, token, mode, label, hold_count, queued_at, expires_at
+         FROM distlock_claims WHERE namespace = ",
+    );
+    let mut list = sql
+        .push_bind(namespace)
+        .push(" AND name IN (")
+        .separated(",");
+    (names.iter()).for_each(|name| _ = list.push_bind(name.as_str()));
+    sql.push(")");
+}
+
+fn locks(rows: &[SqliteRow]) -> Result<Locks, Failure> {
+    let mut locks = Locks::new();
+    for row in rows {
+        let (name, id, token, mode, label, hold_count, queued_at, expires_at) =
+            <(&str, &str, _, _, _, _, _, _)>::from_row(row)?;
+        let (token, mode) = (Token::new(token), Mode::from_code(mode));
+        let mut claim = QueuedClaim::new(id.parse()?, token, mode, duration(expires_at));
+        claim.label = label;
+        claim.hold_count = hold_count;
+        claim.queued_at = duration(queued_at);
+        locks.entry(Name::new(name)?).or_default().push(claim);
     }
     Ok(locks)
+}
+
+/// What a transaction has to write.
+#[derive(Default)]
+pub(crate) struct Changes {
+    /// Set if tokens were given out.
+    pub(crate) last_token: Option<i64>,
+    stored: Vec<(Name, QueuedClaim)>,
+    deleted: Vec<i64>,
+}
+
+impl Changes {
+    /// Adds what differs between a lock's rows and its claims.
+    pub(crate) fn add(&mut self, name: &Name, rows: Vec<QueuedClaim>, claims: &[QueuedClaim]) {
+        let mut rows: HashMap<_, _> = rows.into_iter().map(|row| (row.token, row)).collect();
+        for claim in claims {
+            if rows.remove(&claim.token).as_ref() != Some(claim) {
+                self.stored.push((name.clone(), claim.clone()));
+            }
+        }
+        self.deleted.extend(rows.into_keys().map(Token::get));
+    }
+
+    pub(crate) async fn commit(
+        self,
+        connection: &mut SqliteConnection,
+        namespace: &str,
+        now: Duration,
+    ) -> sqlx::Result<()> {
+        let mut sql = QueryBuilder::<Sqlite>::new("");
+        if !self.deleted.is_empty() {
+            sql.push("DELETE FROM distlock_claims WHERE token IN (SELECT value FROM json_each(")
+                .push_bind(format!("{:?}", self.deleted))
+                .push("));");
+        }
+        if !self.stored.is_empty() {
+            sql.push("REPLACE INTO distlock_claims ")
+                .push_values(self.stored, |mut row, (name, claim)| {
+                    row.push_bind(claim.token.get())
+                        .push_bind(namespace)
+                        .push_bind(name.as_str())
+                        .push_bind(claim.id.to_string())
+                        .push_bind(claim.mode.code())
+                        .push_bind(claim.label)
+                        .push_bind(claim.hold_count)
+                        .push_bind(micros(claim.queued_at))
+                        .push_bind(micros(claim.expires_at));
+                })
+                .push(";");
+        }
+        if let Some(last_token) = self.last_token {
+            // Whoever adds claims also deletes expired ones of any lock, more than a batch can add.
+            sql.push("UPDATE distlock_meta SET last_token = ")
+                .push_bind(last_token)
+                .push("; DELETE FROM distlock_claims WHERE token IN ")
+                .push("(SELECT token FROM distlock_claims WHERE expires_at <= ")
+                .push_bind(micros(now))
+                .push(" LIMIT 1000);");
+        }
+        let commit = sql.push("COMMIT").build();
+        commit.execute(connection).await.map(drop)
+    }
 }
 
 /// Up to `limit` names that start with `prefix` and sort after `after`.

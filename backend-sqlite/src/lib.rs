@@ -4,12 +4,13 @@
 //! URL. Each claim is a row, and each change is one write transaction that loads a lock's rows,
 //! applies the queue rules of `distlock-core` to them and stores the difference.
 
+mod batch;
 mod connection;
 mod error;
 mod layout;
 mod options;
 mod store;
 mod wake;
-mod write;
+mod writer;
 
 pub use crate::store::SqliteStore;

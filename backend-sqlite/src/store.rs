@@ -1,23 +1,22 @@
 //! The trait.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Batcher, Claim, Doorbells, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
+    Acquired, Claim, Doorbells, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
     StoreUrl, async_trait,
 };
-use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
+use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use sqlx::sqlite::SqliteConnectOptions;
-use tokio::runtime::Handle;
 
-use crate::connection::Database;
+use crate::batch::{Reply, Request};
 use crate::wake::Reader;
-use crate::write::{Reply, Request, Writer};
-use crate::{layout, options};
+use crate::writer::Writer;
+use crate::{connection, options};
 
-/// Small enough that other processes never wait long for the file.
-const MAX_BATCH: usize = 256;
+const OPEN_TIMEOUT: Duration = Duration::from_millis(4500);
 const LOCKS_PER_PAGE: u16 = 500;
 
 /// Locks in a SQLite file, shared by the processes of one host.
@@ -28,12 +27,11 @@ const LOCKS_PER_PAGE: u16 = 500;
 /// let store = SqliteStore::connect(&"sqlite:///var/lib/app/locks.db".parse()?).await?;
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
 pub struct SqliteStore {
-    writes: Batcher<Writer>,
+    writer: Writer,
     reader: Reader,
     lookout: Lookout<Reader>,
-    token_base: i64,
+    scope: Scope,
 }
 
 impl SqliteStore {
@@ -46,29 +44,27 @@ impl SqliteStore {
     ///
     /// The file is put in WAL mode. `synchronous`, `busy_timeout` and `shared_cache` are overridden.
     pub async fn with_options(options: SqliteConnectOptions, scope: Scope) -> Result<Self> {
-        let writer = Writer {
-            database: Database::open(options).await?,
-            namespace: scope.namespace().unwrap_or_default().into(),
-            doorbells: Doorbells::default(),
-        };
-        Ok(Self::over(writer, scope.token_base()))
-    }
-
-    fn over(writer: Writer, token_base: i64) -> Self {
-        let reader = Reader {
-            database: writer.database.clone(),
-            namespace: writer.namespace.clone(),
-        };
-        Self {
-            lookout: Lookout::new(reader.clone(), writer.doorbells.clone()),
-            writes: Batcher::new(writer, 1, MAX_BATCH),
+        let options = connection::configure(options)?;
+        let namespace: Arc<str> = scope.namespace().unwrap_or_default().into();
+        let doorbells = Doorbells::default();
+        let start = Writer::start(options.clone(), namespace.clone(), doorbells.clone());
+        let writer = tokio::time::timeout(OPEN_TIMEOUT, start)
+            .await
+            .map_err(|_| {
+                let path = options.get_filename();
+                Error::unavailable(format!("another process keeps {path:?} locked"))
+            })??;
+        let reader = Reader::new(options, namespace);
+        Ok(Self {
+            writer,
+            lookout: Lookout::new(reader.clone(), doorbells),
             reader,
-            token_base,
-        }
+            scope,
+        })
     }
 
     async fn remove(&self, request: Request) -> Result<Released> {
-        match self.writes.submit(request).await? {
+        match self.writer.submit(request).await? {
             Reply::Released(released) => Ok(released),
             _ => unreachable!("each request gets its own kind of reply"),
         }
@@ -78,14 +74,14 @@ impl SqliteStore {
 #[async_trait]
 impl DistLock for SqliteStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        match self.writes.submit(Request::Acquire(claim.clone())).await? {
+        match self.writer.submit(Request::Acquire(claim.clone())).await? {
             Reply::Acquired(answer) => Ok(self.lookout.watch(claim, answer)),
             _ => unreachable!("each request gets its own kind of reply"),
         }
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
-        match self.writes.submit(Request::Renew(renewal.clone())).await? {
+        match self.writer.submit(Request::Renew(renewal.clone())).await? {
             Reply::Renewed(renewed) => Ok(renewed),
             _ => unreachable!("each request gets its own kind of reply"),
         }
@@ -100,18 +96,7 @@ impl DistLock for SqliteStore {
     }
 
     fn token_base(&self) -> i64 {
-        self.token_base
-    }
-
-    fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        // The connections belong to no runtime, so only the batches need to be apart.
-        let writer = self.writes.carrier().clone();
-        Some(Arc::new(Self::over(writer, self.token_base)))
-    }
-
-    fn reconnect(&self) {
-        // Frees the callers of a batch whose own runtime is blocked.
-        self.writes.abort();
+        self.scope.token_base()
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
@@ -123,15 +108,8 @@ impl DistLock for SqliteStore {
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
-        let Reader {
-            database,
-            namespace,
-        } = &self.reader;
         let after = cursor.unwrap_or_default();
-        let mut connection = database.reader().await?;
-        let names = layout::names(&mut connection, namespace, prefix, after, LOCKS_PER_PAGE).await;
-        drop(connection);
-        let names = names.map_err(|failure| database.explain(failure))?;
+        let names = self.reader.names(prefix, after, LOCKS_PER_PAGE).await?;
         let next = names.get(usize::from(LOCKS_PER_PAGE) - 1);
         let locks = (self.reader.queues(&names).await?.into_iter())
             .map(|(name, queue)| queue.status(name))
@@ -144,5 +122,13 @@ impl DistLock for SqliteStore {
             Ok(id) => self.remove(Request::Evict(name.clone(), id)).await,
             Err(_) => Ok(Released::Gone),
         }
+    }
+}
+
+impl fmt::Debug for SqliteStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqliteStore")
+            .field("scope", &self.scope)
+            .finish_non_exhaustive()
     }
 }

@@ -4,28 +4,57 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{Queue, Scout, async_trait};
-use distlock_core::{Name, Result};
+use distlock_core::{Error, Name, Result};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{ConnectOptions, SqliteConnection};
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
-use crate::connection::Database;
+use crate::error::Failure;
 use crate::layout;
 
-/// Reads the queues of one namespace.
-#[derive(Clone, Debug)]
+/// Reads one namespace, on a connection that neither waits for writers nor delays them.
+#[derive(Clone)]
 pub(crate) struct Reader {
-    pub(crate) database: Arc<Database>,
-    pub(crate) namespace: Arc<str>,
+    options: SqliteConnectOptions,
+    namespace: Arc<str>,
+    connection: Arc<OnceCell<Mutex<SqliteConnection>>>,
 }
 
 impl Reader {
+    pub(crate) fn new(options: SqliteConnectOptions, namespace: Arc<str>) -> Self {
+        Self {
+            options,
+            namespace,
+            connection: Arc::default(),
+        }
+    }
+
     /// The queues of those locks that have rows, by name.
     pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Queue)>> {
-        // Read first, so that a claim is never judged by a later time than its row.
-        let now = layout::now();
-        let mut connection = self.database.reader().await?;
+        let mut connection = self.connection().await?;
         let locks = layout::load(&mut connection, &self.namespace, names).await;
-        let locks = locks.map_err(|failure| self.database.explain(failure))?;
+        let now = layout::now();
+        let locks = locks.map_err(|failure| self.explain(failure))?;
         let queue = |(name, claims)| (name, Queue::new(claims, now));
         Ok(locks.into_iter().map(queue).collect())
+    }
+
+    pub(crate) async fn names(&self, prefix: &str, after: &str, limit: u16) -> Result<Vec<Name>> {
+        let mut connection = self.connection().await?;
+        let names = layout::names(&mut connection, &self.namespace, prefix, after, limit).await;
+        names.map_err(|failure| self.explain(failure))
+    }
+
+    async fn connection(&self) -> Result<MutexGuard<'_, SqliteConnection>> {
+        let open = || async { self.options.connect().await.map(Mutex::new) };
+        match self.connection.get_or_try_init(open).await {
+            Ok(connection) => Ok(connection.lock().await),
+            Err(error) => Err(self.explain(error.into())),
+        }
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        failure.at(self.options.get_filename())
     }
 }
 

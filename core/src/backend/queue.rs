@@ -75,6 +75,17 @@ impl Queue {
         self.claims.split_at(holders(self.modes()))
     }
 
+    /// The claim whose release lets a waiter in, if claims leave in the order they came.
+    pub fn last_in_the_way_of(&self, waiter: ClaimId) -> Option<ClaimId> {
+        let (ahead, rest) = self.claims.split_at(self.index_of(waiter)?);
+        let mode = rest[0].mode;
+        let alongside = (ahead.iter().rev())
+            .take(mode.capacity().saturating_sub(1))
+            .take_while(|claim| claim.mode == mode);
+        let in_the_way = ahead.iter().rev().nth(alongside.count());
+        in_the_way.map(|claim| claim.id)
+    }
+
     /// The records to store.
     pub fn into_claims(self) -> Vec<QueuedClaim> {
         self.claims

@@ -1,0 +1,200 @@
+//! A batch of jobs as one packet and one commit.
+
+use std::sync::Arc;
+
+use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, async_trait};
+use distlock_core::{Error, Name, Result};
+use parking_lot::Mutex;
+use sqlx::mysql::MySqlRow;
+use sqlx::{Executor, MySqlConnection};
+
+use crate::bells::{self, Bells};
+use crate::connection::{Packet, Position, Server};
+use crate::error::{from_driver, is_contention};
+use crate::layout::{Namespace, RowKey};
+use crate::read::{Extent, Reads, View};
+use crate::sweep::{self, Sweeper};
+
+/// Keeps a transaction's replies within a socket's buffer, so that the server reaches `COMMIT` even
+/// if the client has stopped reading.
+const MAX_BATCH: usize = 256;
+const MAX_TRIES: u32 = 8;
+
+/// A write, a read, or a write and then a read.
+#[derive(Default)]
+pub(crate) struct Job {
+    pub(crate) step: Option<Step>,
+    /// Queues to read once the batch has committed.
+    pub(crate) reads: Vec<(Name, Extent)>,
+}
+
+pub(crate) enum Step {
+    Add {
+        claim: Claim,
+        /// Rows to delete first, if they are still expired.
+        expired: Vec<RowKey>,
+    },
+    Change {
+        row: (Name, ClaimId),
+        sql: String,
+    },
+    /// A change after which the claim's bell is to ring.
+    Remove {
+        row: (Name, ClaimId),
+        sql: String,
+    },
+    Select(String),
+}
+
+pub(crate) struct Done {
+    /// Whether the change or removal found its row.
+    pub(crate) matched: bool,
+    pub(crate) selected: Vec<MySqlRow>,
+    /// One for each of the job's reads.
+    pub(crate) views: Vec<Arc<View>>,
+}
+
+/// One connection, and the batches that take turns on it. Bells belong to a connection, so there
+/// is only one; a batch shares its commit, which is what limits the server.
+pub(crate) type Line = Batcher<Courier>;
+
+pub(crate) struct Courier {
+    pub(crate) server: Arc<Server>,
+    pub(crate) namespace: Namespace,
+    pub(crate) bells: Bells,
+    /// Empty while in use. A connection whose exchange was cut or failed never comes back.
+    idle: Mutex<Option<MySqlConnection>>,
+    sweeper: Sweeper,
+}
+
+impl Courier {
+    pub(crate) fn line(server: Arc<Server>, namespace: Namespace) -> Arc<Line> {
+        let courier = Self {
+            server,
+            namespace,
+            bells: Bells::default(),
+            idle: Mutex::default(),
+            sweeper: Sweeper::default(),
+        };
+        Arc::new(Batcher::new(courier, 1, MAX_BATCH))
+    }
+
+    pub(crate) fn hang_up(&self) {
+        self.idle.lock().take();
+    }
+
+    async fn connection(&self) -> Result<MySqlConnection> {
+        if let Some(connection) = self.idle.lock().take() {
+            return Ok(connection);
+        }
+        let connection = self.server.dial().await?;
+        self.bells.reset();
+        Ok(connection)
+    }
+
+    fn plan(&self, jobs: &[Job], to_ring: &mut Vec<ClaimId>) -> (Packet, Plan) {
+        let (mut packet, mut plan) = (Packet::default(), Plan::default());
+        let mut claims = Vec::new();
+        let mut to_delete = self.sweeper.take_found();
+        let mut changes = Vec::new();
+        let mut removed = Vec::new();
+        let mut selects = Vec::new();
+        for (index, job) in jobs.iter().enumerate() {
+            match &job.step {
+                Some(Step::Add { claim, expired }) => {
+                    claims.push(claim);
+                    to_delete.extend(expired.iter().cloned());
+                }
+                Some(Step::Change { row, sql }) => changes.push((row, index, sql)),
+                Some(Step::Remove { row, sql }) => {
+                    changes.push((row, index, sql));
+                    removed.push(row.1);
+                }
+                Some(Step::Select(sql)) => selects.push((index, sql)),
+                None => {}
+            }
+            (job.reads.iter()).for_each(|(name, extent)| plan.reads.want(name, *extent));
+        }
+        plan.steps = vec![None; jobs.len()];
+
+        // Before the rows, so that whoever reads a claim finds its bell.
+        (self.bells).hang(claims.iter().map(|claim| claim.id()), &mut packet);
+
+        let transaction = !claims.is_empty() || !to_delete.is_empty() || changes.len() > 1;
+        if transaction {
+            packet.push("START TRANSACTION");
+        }
+        if !to_delete.is_empty() {
+            packet.push(sweep::delete(&to_delete));
+        }
+        for statement in self.namespace.add(&claims) {
+            packet.push(statement);
+        }
+        // One order for all batches makes deadlocks rare.
+        changes.sort();
+        for (_, index, sql) in changes {
+            plan.steps[index] = Some(packet.push(sql));
+        }
+        if transaction {
+            packet.push("COMMIT");
+        }
+
+        (removed.into_iter()).for_each(|id| _ = self.bells.ring_later(id));
+        to_ring.extend(self.bells.take_due());
+        bells::ring(to_ring, &mut packet);
+        plan.reads.push_to(&mut packet, &self.namespace);
+        for (index, sql) in selects {
+            plan.steps[index] = Some(packet.push(sql));
+        }
+        if !claims.is_empty() {
+            plan.search = self.sweeper.search().map(|sql| packet.push(sql));
+        }
+        (packet, plan)
+    }
+}
+
+/// Where in a packet's outcomes the answers are.
+#[derive(Default)]
+struct Plan {
+    steps: Vec<Option<Position>>,
+    reads: Reads,
+    search: Option<Position>,
+}
+
+#[async_trait]
+impl Carrier for Courier {
+    type Request = Job;
+    type Reply = Done;
+
+    async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
+        let mut connection = self.connection().await?;
+        let mut to_ring = Vec::new();
+        for _ in 0..MAX_TRIES {
+            let (packet, plan) = self.plan(&jobs, &mut to_ring);
+            let mut outcomes = match packet.send(&mut connection).await {
+                Ok(outcomes) => outcomes,
+                Err(error) if is_contention(&error) => {
+                    tracing::debug!(%error, "sending a batch again");
+                    connection.execute("ROLLBACK").await.map_err(from_driver)?;
+                    continue;
+                }
+                Err(error) => return Err(from_driver(error)),
+            };
+            *self.idle.lock() = Some(connection);
+
+            if let Some(at) = plan.search {
+                self.sweeper.found(&outcomes[at].rows)?;
+            }
+            let views = plan.reads.views(&outcomes)?;
+            let done = |(job, step): (&Job, Option<Position>)| Done {
+                matched: step.is_some_and(|at| outcomes[at].rows_matched > 0),
+                selected: step.map_or(Vec::new(), |at| std::mem::take(&mut outcomes[at].rows)),
+                views: (job.reads.iter().map(|(name, _)| views[name].clone())).collect(),
+            };
+            return Ok(jobs.iter().zip(plan.steps).map(done).collect());
+        }
+        Err(Error::unavailable(
+            "another transaction keeps distlock's rows locked",
+        ))
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads queues, and of a long one no more than is needed.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use distlock_core::backend::{ClaimId, Queue, QueuedClaim};
+use distlock_core::{Mode, Name, Result, Token};
+use sqlx::Row;
+use sqlx::mysql::MySqlRow;
+
+use crate::connection::{Outcome, Packet, Position};
+use crate::error::from_driver;
+use crate::layout::{Hex, NOW, Namespace, comma_separated};
+
+/// How many claims make the head of a queue.
+const HEAD: usize = 24;
+
+/// With more names than this, one statement for whole queues is cheaper than one for each head.
+const MAX_HEADS: usize = 8;
+
+/// Rows come with times relative to the server's clock, which is taken to show this.
+const READ_AT: Duration = Duration::from_secs(1 << 32);
+
+/// How much of a queue to read, at least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Head,
+    HeadAnd(ClaimId),
+    Whole,
+}
+
+/// What was read of one queue, all at one moment.
+#[derive(Debug)]
+pub(crate) struct View {
+    pub(crate) queue: Queue,
+    /// Whether claims past the head may be missing.
+    pub(crate) partial: bool,
+    /// The rows that the queue leaves out.
+    pub(crate) expired: Vec<ClaimId>,
+}
+
+impl View {
+    /// Past the head there are gaps. They make no difference only if the head has a waiter, so
+    /// otherwise the claims past it are left out.
+    fn of_head(mut claims: Vec<QueuedClaim>) -> Self {
+        claims.sort_by_key(|claim| claim.token);
+        let partial = claims.len() >= HEAD;
+        if claims.len() > HEAD && queue(claims[..HEAD].to_vec()).split().1.is_empty() {
+            claims.truncate(HEAD);
+        }
+        Self {
+            partial,
+            ..Self::of_whole(claims)
+        }
+    }
+
+    fn of_whole(claims: Vec<QueuedClaim>) -> Self {
+        let expired = claims.iter().filter(|claim| claim.expires_at <= READ_AT);
+        Self {
+            expired: expired.map(|claim| claim.id).collect(),
+            queue: queue(claims),
+            partial: false,
+        }
+    }
+
+    /// Whether claims that were not read might hold too.
+    pub(crate) fn may_hide_holders(&self) -> bool {
+        self.partial && self.queue.split().1.is_empty()
+    }
+}
+
+/// The reads of one packet.
+#[derive(Default)]
+pub(crate) struct Reads {
+    wanted: BTreeMap<Name, Vec<Extent>>,
+    selects: Vec<Select>,
+}
+
+struct Select {
+    position: Position,
+    names: Vec<Name>,
+    view: fn(Vec<QueuedClaim>) -> View,
+}
+
+impl Reads {
+    pub(crate) fn want(&mut self, name: &Name, extent: Extent) {
+        self.wanted.entry(name.clone()).or_default().push(extent);
+    }
+
+    pub(crate) fn push_to(&mut self, packet: &mut Packet, namespace: &Namespace) {
+        let many = self.wanted.len() > MAX_HEADS;
+        let mut whole = Vec::new();
+        for (name, extents) in std::mem::take(&mut self.wanted) {
+            if many || extents.contains(&Extent::Whole) {
+                whole.push(name);
+                continue;
+            }
+            self.selects.push(Select {
+                position: packet.push(select_head(namespace, &name, &extents)),
+                names: vec![name],
+                view: View::of_head,
+            });
+        }
+        if !whole.is_empty() {
+            self.selects.push(Select {
+                position: packet.push(select_whole(namespace, &whole, "")),
+                names: whole,
+                view: View::of_whole,
+            });
+        }
+    }
+
+    /// A view for each name that was wanted.
+    pub(crate) fn views(self, outcomes: &[Outcome]) -> Result<HashMap<Name, Arc<View>>> {
+        let mut views = HashMap::new();
+        for select in self.selects {
+            let rows = &outcomes[select.position].rows;
+            for (name, claims) in by_name(select.names, rows)? {
+                views.insert(name, Arc::new((select.view)(claims)));
+            }
+        }
+        Ok(views)
+    }
+}
+
+fn select(more_columns: &str) -> String {
+    format!(
+        "SELECT name, id, token, mode, hold_count, \
+         TIMESTAMPDIFF(MICROSECOND, {NOW}, expires_at) AS time_left{more_columns} \
+         FROM distlock_claims"
+    )
+}
+
+fn select_head(namespace: &Namespace, name: &Name, extents: &[Extent]) -> String {
+    let (select, lock) = (select(""), namespace.lock(name));
+    let head = format!("{select} FORCE INDEX (by_token) WHERE {lock} ORDER BY token LIMIT {HEAD}");
+    let ids = comma_separated(extents.iter().filter_map(|extent| match extent {
+        Extent::HeadAnd(id) => Some(format!("'{id}'")),
+        _ => None,
+    }));
+    if ids.is_empty() {
+        return head;
+    }
+    format!("({head}) UNION ({select} FORCE INDEX (PRIMARY) WHERE {lock} AND id IN ({ids}))")
+}
+
+fn select_whole(namespace: &Namespace, names: &[Name], more_columns: &str) -> String {
+    format!(
+        "{} FORCE INDEX (PRIMARY) WHERE {} AND name IN ({})",
+        select(more_columns),
+        namespace.all(),
+        comma_separated(names.iter().map(|name| Hex(name.as_str()))),
+    )
+}
+
+/// Whole queues, with what only people need: labels and ages.
+pub(crate) fn select_described(namespace: &Namespace, names: &[Name]) -> String {
+    let columns = format!(", label, TIMESTAMPDIFF(MICROSECOND, {NOW}, queued_at)");
+    select_whole(namespace, names, &columns)
+}
+
+/// Sorts selected rows into the claims of each name.
+pub(crate) fn by_name(
+    names: Vec<Name>,
+    rows: &[MySqlRow],
+) -> Result<Vec<(Name, Vec<QueuedClaim>)>> {
+    let mut claims = HashMap::<_, Vec<_>>::new();
+    for row in rows {
+        claims.entry(text(row, 0)?).or_default().push(claim(row)?);
+    }
+    let with_claims = |name: Name| {
+        let claims = claims.remove(name.as_str()).unwrap_or_default();
+        (name, claims)
+    };
+    Ok(names.into_iter().map(with_claims).collect())
+}
+
+pub(crate) fn queue(claims: Vec<QueuedClaim>) -> Queue {
+    Queue::new(claims, READ_AT)
+}
+
+fn claim(row: &MySqlRow) -> Result<QueuedClaim> {
+    let number = |column| row.try_get_unchecked::<i64, _>(column).map_err(from_driver);
+    let moment = |micros: i64| match Duration::from_micros(micros.unsigned_abs()) {
+        ago if micros < 0 => READ_AT.saturating_sub(ago),
+        ahead => READ_AT + ahead,
+    };
+    let (token, mode) = (Token::new(number(2)?), Mode::from_code(number(3)?));
+    let mut claim = QueuedClaim::new(text(row, 1)?.parse()?, token, mode, moment(number(5)?));
+    claim.hold_count = number(4)?.try_into().unwrap_or(u32::MAX);
+    if row.len() > 6 {
+        claim.label = text(row, 6)?.to_owned();
+        claim.queued_at = moment(number(7)?);
+    }
+    Ok(claim)
+}
+
+pub(crate) fn text(row: &MySqlRow, column: usize) -> Result<&str> {
+    row.try_get_unchecked(column).map_err(from_driver)
+}

@@ -1,0 +1,69 @@
+//! The conformance suite on MySQL and MariaDB, and the cases that only they have.
+
+mod layout;
+mod server;
+mod urls;
+mod waking;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use distlock_conformance::{Suite, Target};
+use distlock_core::backend::Claim;
+use distlock_core::{Error, Mode, Name};
+use distlock_mysql::MySqlStore;
+use distlock_testbed::{Setup, Testbed};
+
+fn main() -> ExitCode {
+    let connect = |url: String| async move { Ok(Arc::new(connect(&url).await?) as _) };
+    let target = |name, setup| Target::new(name, Testbed::new(setup));
+    let hostile = |name, setup| {
+        Target::new(
+            name,
+            Testbed::new(setup).with_args(server::HOSTILE_DEFAULTS),
+        )
+        .own_cases_only()
+        .case(
+            "server::defaults_change_nothing",
+            server::defaults_change_nothing,
+        )
+        .case(
+            "server::unsafe_durability_is_warned_of",
+            server::unsafe_durability_is_warned_of,
+        )
+    };
+    let own_cases = |target| waking::cases(server::cases(layout::cases(target)));
+    Suite::new(connect)
+        .target(own_cases(target("mysql", Setup::Mysql)))
+        .target(own_cases(target("mariadb", Setup::Mariadb)))
+        .target(urls::tls_cases(target("mysql-tls", Setup::MysqlTls)))
+        .target(hostile("mysql-hostile", Setup::Mysql))
+        .target(hostile("mariadb-hostile", Setup::Mariadb))
+        .test(
+            "urls::bad_ones_name_the_cause",
+            urls::bad_ones_name_the_cause,
+        )
+        .run()
+}
+
+async fn connect(url: &str) -> Result<MySqlStore, Error> {
+    MySqlStore::connect(&url.parse()?).await
+}
+
+async fn refusal(url: &str) -> Result<Error> {
+    match connect(url).await {
+        Ok(_) => bail!("connecting should have failed"),
+        Err(error) => Ok(error),
+    }
+}
+
+async fn sql(testbed: &Testbed, statements: &str) -> Result<String> {
+    Ok(testbed.cli(&["-e", statements]).await?.trim().to_owned())
+}
+
+fn claim(name: &str, mode: Mode) -> Result<Claim> {
+    let lease = Duration::from_secs(30);
+    Ok(Claim::new(Name::new(name)?, mode, lease, "test".into()))
+}

@@ -1,0 +1,168 @@
+//! The server's settings and other transactions.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use distlock_conformance::{Context, Target};
+use distlock_core::Mode;
+use distlock_core::backend::{Acquired, Renewal, Renewed};
+use distlock_testbed::Testbed;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Child;
+
+use crate::layout::empty_database;
+use crate::{claim, sql};
+
+pub(crate) const HOSTILE_DEFAULTS: [&str; 11] = [
+    "--default-time-zone=+13:00",
+    "--sql-mode=ANSI,NO_BACKSLASH_ESCAPES,PAD_CHAR_TO_FULL_LENGTH,HIGH_NOT_PRECEDENCE",
+    "--transaction-isolation=SERIALIZABLE",
+    "--autocommit=0",
+    "--completion-type=RELEASE",
+    "--character-set-server=latin1",
+    "--collation-server=latin1_swedish_ci",
+    "--default-storage-engine=MyISAM",
+    "--innodb-default-row-format=COMPACT",
+    "--innodb-flush-log-at-trx-commit=2",
+    "--init-connect=SET sql_safe_updates = 1, sql_select_limit = 1, max_join_size = 1",
+];
+
+pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
+    target
+        .case(
+            "server::its_own_defaults_draw_no_warning",
+            its_own_defaults_draw_no_warning,
+        )
+        .case(
+            "server::a_lock_wait_timeout_does_not_surface",
+            a_lock_wait_timeout_does_not_surface,
+        )
+        .case(
+            "server::a_renewal_that_commits_late_keeps_the_lock",
+            a_renewal_that_commits_late_keeps_the_lock,
+        )
+}
+
+pub(crate) async fn defaults_change_nothing(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (a, b) = (cx.client().await?, cx.client().await?);
+    let names = ["a", "A", "a ", "á", "🔒", "a\\'"];
+    let mut guards = Vec::new();
+    for name in names {
+        guards.push(
+            a.lock(name)
+                .try_acquire()
+                .await?
+                .context("a free lock was busy")?,
+        );
+        assert!(b.lock(name).try_acquire().await?.is_none());
+    }
+    guards[0].renew().await?;
+    let page = b.list("").next_page().await?.context("nothing is listed")?;
+    assert_eq!(page.len(), names.len());
+    let committed_in_utc = format!(
+        "SELECT COUNT(*) FROM distlock_claims WHERE namespace = '{}' \
+         AND expires_at BETWEEN UTC_TIMESTAMP(6) AND UTC_TIMESTAMP(6) + INTERVAL 30 SECOND",
+        cx.namespace()
+    );
+    assert_eq!(sql(&testbed, &committed_in_utc).await?, "6");
+
+    let (first, patience) = (guards.remove(0), Duration::from_secs(20));
+    let token = first.token();
+    let (next, released) = tokio::join!(b.lock("a").wait(patience).acquire(), first.release());
+    released?;
+    assert!(next?.token() > token);
+
+    let expiring = a.lock("b").lease(cx.ttl()).acquire().await?;
+    let next = b.lock("b").wait(patience).acquire().await?;
+    assert!(!expiring.is_held() && next.token() > expiring.token());
+    Ok(())
+}
+
+pub(crate) async fn unsafe_durability_is_warned_of(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let warnings = cx.store().await?.warnings().await?;
+    assert!(
+        matches!(&warnings[..], [only] if only.contains("innodb_flush_log_at_trx_commit")),
+        "{warnings:?}"
+    );
+    Ok(())
+}
+
+async fn its_own_defaults_draw_no_warning(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    assert_eq!(cx.store().await?.warnings().await?, [""; 0]);
+    Ok(())
+}
+
+/// Another program's transaction, which has changed one claim's row and stays open.
+struct OpenTransaction(Child);
+
+impl OpenTransaction {
+    async fn begin(testbed: &Testbed, update: &str) -> Result<Self> {
+        let mut command = testbed.cli_command().await?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let output = child.stdout.take().context("no output")?;
+        let mut transaction = Self(child);
+        transaction
+            .send(&format!("BEGIN; {update}; SELECT ROW_COUNT();\n"))
+            .await?;
+        assert_eq!(
+            BufReader::new(output).lines().next_line().await?.as_deref(),
+            Some("1")
+        );
+        Ok(transaction)
+    }
+
+    async fn send(&mut self, sql: &str) -> Result<()> {
+        let input = self.0.stdin.as_mut().context("no input")?;
+        Ok(input.write_all(sql.as_bytes()).await?)
+    }
+
+    /// Commits once a statement that waits for the row has timed out.
+    async fn commit_slowly(mut self) -> Result<()> {
+        tokio::time::sleep(Duration::from_millis(2500)).await;
+        self.send("COMMIT;\n").await?;
+        assert!(self.0.wait().await?.success());
+        Ok(())
+    }
+}
+
+async fn a_lock_wait_timeout_does_not_surface(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let (store, claim) = (cx.open(&url).await?, claim("x", Mode::Exclusive)?);
+    let Acquired::Granted(grant) = store.acquire(&claim).await? else {
+        anyhow::bail!("a free lock was not granted");
+    };
+    let relabel = format!("UPDATE {database}.distlock_claims SET label = 'other'");
+    let other = OpenTransaction::begin(&testbed, &relabel).await?;
+    let renewal = Renewal::new(claim, grant.token, 1);
+    let (renewed, committed) = tokio::join!(store.renew(&renewal), other.commit_slowly());
+    committed?;
+    assert!(matches!(renewed?, Renewed::ValidFor(_)));
+    Ok(())
+}
+
+async fn a_renewal_that_commits_late_keeps_the_lock(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let (store, holder) = (cx.open(&url).await?, claim("x", Mode::Exclusive)?);
+    store.acquire(&holder).await?;
+    let table = format!("{database}.distlock_claims");
+    sql(
+        &testbed,
+        &format!("UPDATE {table} SET expires_at = queued_at"),
+    )
+    .await?;
+    let renew = format!("UPDATE {table} SET expires_at = UTC_TIMESTAMP(6) + INTERVAL 1 MINUTE");
+    let renewal = OpenTransaction::begin(&testbed, &renew).await?;
+    let next = claim("x", Mode::Exclusive)?;
+    let (answer, committed) = tokio::join!(store.acquire(&next), renewal.commit_slowly());
+    committed?;
+    assert!(matches!(answer?, Acquired::Queued(_)));
+    Ok(())
+}

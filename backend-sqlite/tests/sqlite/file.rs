@@ -1,0 +1,220 @@
+//! Paths, the tables, and other programs that use the file.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use distlock_conformance::{Context, Target};
+use distlock_core::backend::{Acquired, Claim, Release};
+use distlock_core::{DistLock, Error, ErrorKind, Mode, Name, Token};
+use distlock_sqlite::SqliteStore;
+use sqlx::{Connection, Executor};
+use tempfile::TempDir;
+use tokio::task::JoinSet;
+
+use crate::fixture::{TempFile, open};
+
+pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
+    macro_rules! cases {
+        ($($case:ident),* $(,)?) => {
+            target$(.case(concat!("file::", stringify!($case)), |_: Context, _: Arc<_>| async {
+                $case(TempDir::new()?.path()).await
+            }))*
+        };
+    }
+    cases![
+        many_clients_create_it_at_once,
+        paths_are_relative_or_absolute_and_may_be_escaped,
+        bad_urls_name_the_cause,
+        a_claim_is_one_row,
+        any_text_is_stored_as_typed,
+        a_newer_version_is_refused,
+        tokens_rise_after_a_step_back_of_the_clock,
+        tokens_rise_after_it_is_deleted,
+        another_programs_transaction_is_waited_for,
+    ]
+}
+
+async fn connect(path: impl AsRef<Path>) -> Result<SqliteStore, Error> {
+    SqliteStore::connect(&format!("sqlite://{}", path.as_ref().display()).parse()?).await
+}
+
+fn claim(name: &str) -> Result<Claim> {
+    let lease = Duration::from_secs(60);
+    Ok(Claim::new(
+        Name::new(name)?,
+        Mode::Exclusive,
+        lease,
+        "test".into(),
+    ))
+}
+
+async fn take(store: &SqliteStore, claim: &Claim) -> Result<Token> {
+    match store.acquire(claim).await? {
+        Acquired::Granted(grant) => Ok(grant.token),
+        other => bail!("a free lock was not granted: {other:?}"),
+    }
+}
+
+async fn many_clients_create_it_at_once(directory: &Path) -> Result<()> {
+    let mut clients = JoinSet::new();
+    for _ in 0..32 {
+        let (path, claim) = (directory.join("new/too/locks.db"), claim("x")?);
+        clients.spawn(async move {
+            connect(path)
+                .await?
+                .acquire(&claim.with_queueing(false))
+                .await
+        });
+    }
+    let answers = clients
+        .join_all()
+        .await
+        .into_iter()
+        .collect::<Result<Vec<_>, _>>()?;
+    let winners = answers
+        .iter()
+        .filter(|answer| matches!(answer, Acquired::Granted(_)));
+    assert_eq!(winners.count(), 1);
+    Ok(())
+}
+
+async fn paths_are_relative_or_absolute_and_may_be_escaped(directory: &Path) -> Result<()> {
+    take(
+        &connect(directory.join("my locks/é.db")).await?,
+        &claim("x")?,
+    )
+    .await?;
+    let to_root: PathBuf = std::env::current_dir()?
+        .iter()
+        .skip(1)
+        .map(|_| "..")
+        .collect();
+    let relative = to_root.join(directory.strip_prefix("/")?);
+    let same = connect(relative.join("my%20locks/%C3%A9.db?mode=rw")).await?;
+    assert!(matches!(
+        same.acquire(&claim("x")?).await?,
+        Acquired::Queued(_)
+    ));
+    Ok(())
+}
+
+async fn bad_urls_name_the_cause(directory: &Path) -> Result<()> {
+    let text = "someone's notes ".repeat(100);
+    std::fs::write(directory.join("notes"), &text)?;
+    let at = |name| directory.join(name);
+    for (path, kind, cause) in [
+        ("".into(), ErrorKind::Invalid, "lacks a path"),
+        (":memory:".into(), ErrorKind::Invalid, "memory://"),
+        (at("a?mode=ro"), ErrorKind::Invalid, "mode"),
+        (at("a?immutable=1"), ErrorKind::Invalid, "immutable"),
+        (at("a?pool_size=1"), ErrorKind::Invalid, "vfs"),
+        (at("a#b"), ErrorKind::Invalid, "%23"),
+        (at("notes"), ErrorKind::Invalid, "no SQLite database"),
+        (at("notes/a"), ErrorKind::Unavailable, "cannot use the path"),
+        (at("a?mode=rw"), ErrorKind::Unavailable, "cannot open"),
+    ] {
+        let error = connect(&path).await.err().context("it opened")?;
+        assert_eq!(error.kind(), kind, "{path:?}: {error}");
+        assert!(error.to_string().contains(cause), "{path:?}: {error}");
+    }
+    assert_eq!(std::fs::read_dir(directory)?.count(), 1);
+    assert_eq!(std::fs::read_to_string(at("notes"))?, text);
+    Ok(())
+}
+
+async fn a_claim_is_one_row(directory: &Path) -> Result<()> {
+    let (store, claim) = (
+        connect(directory.join("db?namespace=shop")).await?,
+        claim("x")?,
+    );
+    let token = take(&store, &claim).await?;
+    let mut file = open(&directory.join("db")).await?;
+    let rows = "SELECT concat_ws(' ', token, namespace, name, id, mode, label, hold_count, \
+                expires_at - queued_at) FROM distlock_claims";
+    let stored: Vec<String> = sqlx::query_scalar(rows).fetch_all(&mut file).await?;
+    assert_eq!(
+        stored,
+        [format!("{token} shop x {} 0 test 1 60000000", claim.id())]
+    );
+    store.release(&Release::new(claim, Duration::ZERO)).await?;
+    assert!(file.fetch_all(rows).await?.is_empty());
+    Ok(())
+}
+
+async fn any_text_is_stored_as_typed(directory: &Path) -> Result<()> {
+    const PIECES: &[&str] = &[
+        "'", "\"", "\\", ";", "--", "%", "_", "?", " ", "0", "1.0", "a", "A", "é", "🔒",
+    ];
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut name = || {
+        (0..random.usize(1..5))
+            .map(|_| PIECES[random.usize(..PIECES.len())])
+            .collect()
+    };
+    let names: BTreeSet<String> = (0..60).map(|_| name()).collect();
+    let store = connect(directory.join("db")).await?;
+    for name in &names {
+        take(&store, &claim(name)?).await?;
+    }
+    for prefix in PIECES.iter().chain([&""]) {
+        let listed = store.list(prefix, None).await?.locks;
+        let expected = names.iter().filter(|name| name.starts_with(prefix));
+        assert!(
+            listed.iter().map(|lock| lock.name.as_str()).eq(expected),
+            "{prefix:?}"
+        );
+    }
+    Ok(())
+}
+
+async fn a_newer_version_is_refused(directory: &Path) -> Result<()> {
+    let path = directory.join("db");
+    let running = connect(&path).await?;
+    open(&path)
+        .await?
+        .execute("UPDATE distlock_meta SET version = 2")
+        .await?;
+    for error in [
+        running.acquire(&claim("x")?).await.err(),
+        connect(&path).await.err(),
+    ] {
+        let error = error.context("it was not refused")?;
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("version 2"), "{error}");
+    }
+    Ok(())
+}
+
+async fn tokens_rise_after_a_step_back_of_the_clock(directory: &Path) -> Result<()> {
+    let path = directory.join("db");
+    let first = take(&connect(&path).await?, &claim("x")?).await?;
+    let from_the_future = "UPDATE distlock_meta SET last_token = last_token + 86400000000";
+    open(&path).await?.execute(from_the_future).await?;
+    let second = take(&connect(&path).await?, &claim("y")?).await?;
+    assert_eq!(second.get(), first.get() + 86_400_000_000 + 1);
+    Ok(())
+}
+
+async fn tokens_rise_after_it_is_deleted(directory: &Path) -> Result<()> {
+    let path = directory.join("data/db");
+    let old = connect(&path).await?;
+    let first = take(&old, &claim("x")?).await?;
+    std::fs::remove_dir_all(directory.join("data"))?;
+    assert!(take(&connect(&path).await?, &claim("x")?).await? > first);
+    Ok(())
+}
+
+async fn another_programs_transaction_is_waited_for(directory: &Path) -> Result<()> {
+    let path = directory.join("db");
+    let (store, claim) = (connect(&path).await?, claim("x")?);
+    let mut other = open(&path).await?;
+    let transaction = other.begin_with("BEGIN IMMEDIATE").await?;
+    let mut taking = std::pin::pin!(take(&store, &claim));
+    let early = tokio::time::timeout(Duration::from_millis(1200), &mut taking).await;
+    assert!(early.is_err(), "{early:?}");
+    transaction.commit().await?;
+    taking.await.map(drop)
+}
