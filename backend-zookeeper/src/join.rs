@@ -124,6 +124,8 @@ pub(crate) async fn find(
     connection: &Connection,
     claim: &Claim,
 ) -> Result<Option<Node>> {
+    // The lost request came over an earlier connection, and may have been accepted just before this one.
+    connection.catch_up().await.map_err(translate)?;
     let client = &connection.client;
     let lock = site.layout.lock(claim.name());
     let prefix = site.layout.claim_prefix(claim);

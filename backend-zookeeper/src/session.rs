@@ -63,7 +63,8 @@ impl Session {
         }
     }
 
-    /// A connection that has seen every write that earlier ones made or ever will make.
+    /// The present connection, or a new one. From then on the servers refuse whatever comes late
+    /// over an earlier one.
     ///
     /// `None` if the session is over, and its nodes gone or about to go.
     pub(crate) async fn connection(&self) -> Result<Option<Arc<Connection>>> {
@@ -95,22 +96,15 @@ impl Session {
 
     fn dial(&self, last: Option<Arc<Connection>>) -> Dial {
         let options = self.options.clone();
-        let connector = options.connector(self.timeout);
-        let resumed = last.map(|last| last.client.session().clone());
-        let open = async move {
-            let Some(resumed) = resumed else {
-                return Connection::open(connector, options).await;
-            };
-            let connection = Connection::open(connector.with_session(resumed), options).await?;
-            // The servers refuse what comes late over the old connection. This waits for the rest.
-            connection.catch_up().await?;
-            Ok(connection)
-        };
+        let mut connector = options.connector(self.timeout);
+        if let Some(last) = last {
+            connector = connector.with_session(last.client.session().clone());
+        }
         let give_up = Arc::new(Notify::new());
         let given_up = give_up.clone();
         let outcome = async move {
             tokio::select! {
-                opened = open => opened.map(Arc::new),
+                opened = Connection::open(connector, options) => opened.map(Arc::new),
                 () = given_up.notified() => Err(ZkError::Timeout),
             }
         };

@@ -47,8 +47,10 @@ fn main() -> ExitCode {
         "layout::listing_passes_the_reply_limit",
         layout::listing_passes_the_reply_limit,
     );
+    // ZooKeeper's default. Three servers that share a busy machine stall for too long for less.
+    let ensemble = testbed(Setup::ZookeeperEnsemble).with_args(["minSessionTimeout=4000"]);
     let ensemble = with_cases!(
-        Target::new("zookeeper-ensemble", testbed(Setup::ZookeeperEnsemble)),
+        Target::new("zookeeper-ensemble", ensemble),
         sessions::validity_allows_for_a_followers_late_report,
         urls::one_address_for_an_ensemble_is_warned_of,
     );
