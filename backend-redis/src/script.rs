@@ -11,12 +11,16 @@ use crate::options::Options;
 
 const SOURCE: &str = concat!(
     include_str!("lua/prelude.lua"),
+    include_str!("lua/alone.lua"),
+    // Each run defines its functions anew, which costs more than a short cut does.
+    "local function define_verbs()\n",
     include_str!("lua/index.lua"),
     include_str!("lua/queue.lua"),
     include_str!("lua/acquire.lua"),
     include_str!("lua/renew.lua"),
     include_str!("lua/release.lua"),
     include_str!("lua/inspect.lua"),
+    "return verbs\nend\n",
     include_str!("lua/batch.lua"),
 );
 

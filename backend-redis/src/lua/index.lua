@@ -15,7 +15,7 @@ local function refuse_layout()
 end
 
 local function new_claim(record, state, deadline)
-  local id, token, mode, label_at = string.match(record, '^1 (%S+) (%d+) (%-?%d+) ()')
+  local id, token, mode, label_at = string.match(record, '^1 ([^ ]+) (%d+) (%-?%d+) ()')
   if not id then
     refuse_layout()
   end
@@ -27,9 +27,14 @@ end
 
 local function decode(entry)
   if entry then
-    local deadline, state, record_at = string.match(entry, '^%S+ (%d+) (%S+) ()')
+    local deadline, state, record_at = string.match(entry, '^[^ ]+ (%d+) ([^ ]+) ()')
     return new_claim(record_at and string.sub(entry, record_at) or '', state, tonumber(deadline))
   end
+end
+
+-- The deadline or the token by which an entry is sorted. It is much cheaper than `decode`.
+local function key_of(entry)
+  return entry and tonumber(string.match(entry, '%d+'))
 end
 
 -- The entries of one claim, in the order BY_ID, BY_DEADLINE, WAITERS or HOLDERS, then RELEASED.
@@ -59,19 +64,20 @@ local function range(helper, prefix, count)
 end
 
 local function first(helper, prefix)
-  return decode(range(helper, prefix, '1')[1])
+  return range(helper, prefix, '1')[1]
 end
 
 local function last(helper, prefix)
   local from, to = '(' .. prefix .. '~', '[' .. prefix
-  return decode(call('ZRANGE', helper, from, to, 'BYLEX', 'REV', 'LIMIT', '0', '1')[1])
+  return call('ZRANGE', helper, from, to, 'BYLEX', 'REV', 'LIMIT', '0', '1')[1]
 end
 
--- The claim that expires first, or nothing if the lock has no helper key.
+-- The entry that expires first, or nothing if the lock has no helper key.
 local function earliest_indexed(lock, helper)
   local kind = call('TYPE', helper).ok
   if kind ~= 'none' then
-    return kind == 'zset' and first(helper, BY_DEADLINE) or refuse_layout()
+    local entry = kind == 'zset' and first(helper, BY_DEADLINE)
+    return entry and string.find(entry, '^d%d+ %d+ [^ ]+ 1 ') and entry or refuse_layout()
   end
   if call('PEXPIRETIME', lock) == -1 then
     error('NOTALOCK the key never expires, so it is not a lock', 0)

@@ -1,9 +1,8 @@
 -- Writes nothing. Answers, in no order, with a row for each live claim:
 -- {id, mode, hold count, milliseconds left, token, age in milliseconds, label}.
 -- Of a holder that is not ours, only the first four are known.
-local function inspect(lock, helper)
+function verbs.inspect(lock, helper, sole)
   local claims = {}
-  local sole = sole_record(helper)
   if sole then
     claims[1] = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
   elseif earliest_indexed(lock, helper) then
@@ -21,13 +20,13 @@ local function inspect(lock, helper)
   for _, claim in ipairs(claims) do
     local hold_count = waits(claim) and 1 or hold_counts[claim.id]
     hold_counts[claim.id] = nil
-    if hold_count and claim.deadline >= now() then
+    if hold_count and claim.deadline >= now then
       local age, label = (now_micros() - claim.token) / 1000, string.sub(claim.record, claim.label_at)
-      rows[#rows + 1] = { claim.id, claim.mode, hold_count, claim.deadline - now(), claim.token, age, label }
+      rows[#rows + 1] = { claim.id, claim.mode, hold_count, claim.deadline - now, claim.token, age, label }
     end
   end
   for id, hold_count in pairs(hold_counts) do
-    rows[#rows + 1] = { id, EXCLUSIVE, hold_count, call('PEXPIRETIME', lock) - now(), false, false, false }
+    rows[#rows + 1] = { id, EXCLUSIVE, hold_count, call('PEXPIRETIME', lock) - now, false, false, false }
   end
   return rows
 end

@@ -5,6 +5,7 @@ local call, format = redis.call, string.format
 local COUNTER = KEYS[1]
 local CHANNEL_PREFIX, LISTENER, REDISSON_PUBLISH = ARGV[1], ARGV[2], ARGV[3]
 
+-- A claim's record is `<version> <id> <token> <terms>`, and its terms are `<mode> <label>`.
 local VERSION = '1 '
 
 -- `%d` would overflow on a 32-bit server, and Lua's own conversion uses exponents.
@@ -19,10 +20,6 @@ local function now_micros()
     clock = time[1] * 1000000 + time[2]
   end
   return clock
-end
-
-local function now()
-  return math.floor(now_micros() / 1000)
 end
 
 -- Tokens follow the clock, so they rise after the counter has expired or the data is lost.
@@ -43,16 +40,6 @@ local function save_last_token()
   if last_token then
     call('SET', COUNTER, digits(last_token), 'PXAT', digits(last_token / 1000 + 1000))
   end
-end
-
--- A claim's record is `<version> <id> <token> <mode> <label>`. While a lock has had just one claim,
--- its helper key is that record. Unlike GET, MGET does not fail on a key of another type.
-local function sole_record(helper)
-  return call('MGET', helper)[1]
-end
-
-local function starts_with(text, prefix)
-  return text and string.sub(text, 1, #prefix) == prefix
 end
 
 -- Redisson's waiters leave no trace, so they must always be told. A failure only makes them wait

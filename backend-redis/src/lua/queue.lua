@@ -3,12 +3,16 @@
 
 local SHARED, EXCLUSIVE = -1, 0
 
+local verbs = {}
+
+local now = math.floor(now_micros() / 1000)
+
 local function add(queue, claim)
   index(queue.helper, claim)
   if not waits(claim) then
     local hold_count = claim.state == HOLDS and '1' or '0'
     queue.holders = queue.holders + call('HSET', queue.lock, claim.id, hold_count)
-    queue.holder = claim
+    queue.holder, queue.holders_changed = claim, true
   end
 end
 
@@ -20,14 +24,15 @@ local function remove(queue, claim)
     return true
   end
   local removed = call('HDEL', queue.lock, claim.id)
-  queue.holders = queue.holders - removed
+  queue.holders, queue.holders_changed = queue.holders - removed, true
   return removed == 1
 end
 
 local function extend(queue, claim, lease, state)
   unindex(queue.helper, claim)
-  claim.deadline, claim.state = math.max(claim.deadline, now() + lease), state
+  claim.deadline, claim.state = math.max(claim.deadline, now + lease), state
   index(queue.helper, claim)
+  queue.holders_changed = queue.holders_changed or not waits(claim)
 end
 
 local function was_erased(queue, claim)
@@ -35,7 +40,7 @@ local function was_erased(queue, claim)
 end
 
 local function find(queue, id)
-  local claim = first(queue.helper, BY_ID .. id .. ' ')
+  local claim = decode(first(queue.helper, BY_ID .. id .. ' '))
   if was_erased(queue, claim) then
     remove(queue, claim)
     return nil
@@ -47,22 +52,20 @@ end
 -- `queue.holder` is then one of our holders; a lock that is held without one is Redisson's.
 local function open(lock, helper, sole)
   local queue = { lock = lock, helper = helper, holders = call('HLEN', lock) }
-  local earliest
   if sole then
-    earliest = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
+    local claim = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
     call('DEL', helper)
-    index(helper, earliest)
-  else
-    earliest = earliest_indexed(lock, helper)
+    index(helper, claim)
   end
-  while earliest and earliest.deadline < now() do
-    remove(queue, earliest)
+  local earliest = earliest_indexed(lock, helper)
+  while earliest and key_of(earliest) < now do
+    remove(queue, decode(earliest))
     earliest = first(helper, BY_DEADLINE)
   end
-  queue.holder = earliest and last(helper, HOLDERS)
+  queue.holder = earliest and decode(last(helper, HOLDERS))
   while was_erased(queue, queue.holder) do
     remove(queue, queue.holder)
-    queue.holder = last(helper, HOLDERS)
+    queue.holder = decode(last(helper, HOLDERS))
   end
   return queue
 end
@@ -83,31 +86,33 @@ end
 
 -- Hands the lock to those whose turn it is. They keep their deadlines, so the dead gain no time.
 local function admit(queue)
-  local waiter = first(queue.helper, WAITERS)
-  while waiter and has_room(queue, waiter.mode) do
+  while has_room(queue, queue.holder and queue.holder.mode) do
+    local waiter = decode(first(queue.helper, WAITERS))
+    if not waiter or not has_room(queue, waiter.mode) then
+      return
+    end
     tell(waiter, waiter.id .. ' ' .. digits(waiter.token))
     remove(queue, waiter)
     waiter.state = HOLDS
     add(queue, waiter)
-    waiter = first(queue.helper, WAITERS)
   end
-  queue.first_waiter = waiter
 end
 
-local function expire_with(key, claim)
-  if claim then
-    call('PEXPIRE', key, digits(math.max(claim.deadline - now(), 1)))
+local function expire_with(key, entry)
+  if entry then
+    call('PEXPIRE', key, digits(math.max(key_of(entry) - now, 1)))
   end
 end
 
 local function close(queue)
-  expire_with(queue.lock, last(queue.helper, HOLDERS))
+  expire_with(queue.lock, queue.holders_changed and last(queue.helper, HOLDERS))
   expire_with(queue.helper, last(queue.helper, BY_DEADLINE))
   if queue.moved then
     -- What is left of a minimum hold may end before the deadline that waiters were given.
     local lingering = first(queue.helper, RELEASED)
-    if lingering and queue.first_waiter then
-      tell(queue.first_waiter, queue.first_waiter.id)
+    local waiter = lingering and decode(first(queue.helper, WAITERS))
+    if waiter then
+      tell(waiter, waiter.id)
     end
     if lingering or queue.holders == 0 then
       wake_redisson(queue.lock)

@@ -1,15 +1,8 @@
 -- Answers 1 if the claim was live until now, and 0 otherwise.
-local function release(lock, helper, id, keep_for)
-  local sole = sole_record(helper)
-  if keep_for == '0' and starts_with(sole, VERSION .. id .. ' ') then
-    local removed = call('HDEL', lock, id)
-    call('DEL', helper)
-    wake_redisson(lock)
-    return removed
-  end
-
+function verbs.release(lock, helper, sole, id, keep_for)
   local queue = open(lock, helper, sole)
-  local claim = first(helper, BY_ID .. id .. ' ')
+  local is_holder = queue.holder and queue.holder.id == id
+  local claim = is_holder and queue.holder or decode(first(helper, BY_ID .. id .. ' '))
   local was_live
   if not claim then
     -- A holder with no record is Redisson's, and is being evicted.
@@ -22,7 +15,7 @@ local function release(lock, helper, id, keep_for)
   else
     was_live = remove(queue, claim)
     if was_live and keep_for ~= '0' and claim.state == HOLDS then
-      claim.state, claim.deadline = LINGERS, now() + keep_for
+      claim.state, claim.deadline = LINGERS, now + keep_for
       add(queue, claim)
     end
   end

@@ -1,15 +1,6 @@
 -- Answers 1 if the claim was extended, and 0 if it no longer holds.
 -- A success always writes, because WAIT covers only what its own connection wrote.
-local function renew(lock, helper, id, token, lease, hold_count)
-  local sole = sole_record(helper)
-  if starts_with(sole, VERSION .. id .. ' ' .. token .. ' ') and call('HEXISTS', lock, id) == 1 then
-    -- A server that is out of memory refuses HSET only as a script's first write.
-    call('PEXPIRE', helper, lease, 'GT')
-    call('PEXPIRE', lock, lease, 'GT')
-    call('HSET', lock, id, hold_count)
-    return 1
-  end
-
+function verbs.renew(lock, helper, sole, id, token, lease, hold_count)
   local queue = open(lock, helper, sole)
   admit(queue)
   local claim = find(queue, id)

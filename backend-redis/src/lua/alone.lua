@@ -1,0 +1,36 @@
+-- The short cuts for a lock that has one claim at most. Its helper key is then that claim's record.
+-- The answers are those of the full verbs, which take over if there is none; they are given the
+-- record, if the helper key is one.
+local function serve_alone(lock, helper, verb, id, ...)
+  if (verb == 'acquire' or verb == 'try') and call('EXISTS', lock, helper) == 0 then
+    local terms, lease = ...
+    local token = next_token(0)
+    call('SET', helper, VERSION .. id .. ' ' .. digits(token) .. ' ' .. terms, 'PX', lease)
+    call('HSET', lock, id, '1')
+    call('PEXPIRE', lock, lease)
+    return token
+  end
+
+  -- Unlike GET, MGET does not fail on a key of another type.
+  local sole = call('MGET', helper)[1]
+  if sole and verb == 'release' then
+    local keep_for = ...
+    if keep_for == '0' and string.find(sole, VERSION .. id .. ' ', 1, true) == 1 then
+      local removed = call('HDEL', lock, id)
+      call('DEL', helper)
+      wake_redisson(lock)
+      return removed
+    end
+  elseif sole and verb == 'renew' then
+    local token, lease, hold_count = ...
+    local is_its_record = string.find(sole, VERSION .. id .. ' ' .. token .. ' ', 1, true) == 1
+    if is_its_record and call('HEXISTS', lock, id) == 1 then
+      -- A server that is out of memory refuses HSET only as a script's first write.
+      call('PEXPIRE', helper, lease, 'GT')
+      call('PEXPIRE', lock, lease, 'GT')
+      call('HSET', lock, id, hold_count)
+      return 1
+    end
+  end
+  return nil, sole
+end
