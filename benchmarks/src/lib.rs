@@ -1,1 +1,0 @@
-//! Measures distlock beside the locks that people use on each store.

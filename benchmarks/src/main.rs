@@ -1,0 +1,114 @@
+//! Measures distlock beside the locks that people use on each store.
+
+mod chart;
+mod exclusion;
+mod helper;
+mod locks;
+mod report;
+mod scale;
+mod stats;
+mod store;
+mod table;
+mod timed;
+mod workload;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand, ValueEnum};
+
+use crate::report::Report;
+use crate::store::Store;
+use crate::workload::Workload;
+
+/// Starts each store and measures distlock beside the usual locks on it.
+///
+/// Build with --release. The whole run takes about eight minutes.
+#[derive(Parser)]
+struct Arguments {
+    /// The stores to measure [default: all]
+    #[arg(long, value_delimiter = ',')]
+    stores: Vec<Store>,
+    /// The workloads to run [default: all]
+    #[arg(long, value_delimiter = ',')]
+    workloads: Vec<Workload>,
+    /// How often each lock runs each timed workload
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    repeats: u32,
+    /// The length of one timed run
+    #[arg(long, default_value = "1.5s", value_parser = duration)]
+    length: Duration,
+    /// The lease in the hold and idle workloads
+    #[arg(long, default_value = "30s", value_parser = duration)]
+    lease: Duration,
+    /// The number of locks in the hold and list workloads [default: as the targets say]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    locks: Option<u32>,
+    /// Where results.md, results.json and chart.svg go
+    #[arg(long, default_value = "target/benchmark")]
+    out: PathBuf,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Holder(scale::holder::Arguments),
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let duration = Duration::try_from(fundu_systemd::parse(text, None, None)?)?;
+    anyhow::ensure!(!duration.is_zero(), "must be more than zero");
+    Ok(duration)
+}
+
+/// The chosen values in their usual order, or all if none was chosen.
+fn chosen<T: ValueEnum + PartialEq>(choice: &[T]) -> Vec<T> {
+    let all = T::value_variants().iter();
+    all.filter(|value| choice.is_empty() || choice.contains(value))
+        .cloned()
+        .collect()
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    if let Some(Role::Holder(arguments)) = arguments.role {
+        return scale::holder::main(arguments).await;
+    }
+    let out = &arguments.out;
+    fs::create_dir_all(out).with_context(|| format!("creating {}", out.display()))?;
+
+    let workloads = chosen(&arguments.workloads);
+    let testbeds: Vec<_> = (chosen(&arguments.stores).into_iter())
+        .map(|store| (store, store.testbed()))
+        .collect();
+    let mut report = Report::new(arguments.repeats, arguments.length);
+    for (store, testbed) in &testbeds {
+        let (repeats, length) = (arguments.repeats, arguments.length);
+        let figures = timed::compare(*store, testbed, &workloads, repeats, length).await?;
+        report.add_comparison(*store, figures);
+    }
+    let sizes = scale::Sizes {
+        lease: arguments.lease,
+        locks: arguments.locks,
+        length: arguments.length,
+    };
+    let (checks, failures) = scale::measure(&testbeds, &workloads, &sizes).await;
+    report.checks.extend(checks);
+
+    let tables = table::render(&report);
+    println!("{tables}");
+    fs::write(out.join("results.md"), tables)?;
+    fs::write(
+        out.join("results.json"),
+        serde_json::to_vec_pretty(&report)?,
+    )?;
+    fs::write(out.join("chart.svg"), chart::render(&report))?;
+    eprintln!("Wrote results.md, results.json and chart.svg to {out:?}");
+    anyhow::ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}

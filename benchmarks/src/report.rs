@@ -1,0 +1,179 @@
+//! The results, and whether they meet the targets.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::stats::Summary;
+use crate::store::Store;
+
+#[derive(Serialize)]
+pub(crate) struct Report {
+    /// The hardware and the method, in a few sentences.
+    pub(crate) conditions: String,
+    pub(crate) figures: Vec<Figures>,
+    pub(crate) checks: Vec<Check>,
+}
+
+/// What one lock did in the timed workloads.
+#[derive(Serialize)]
+pub(crate) struct Figures {
+    pub(crate) store: Store,
+    pub(crate) lock: &'static str,
+    pub(crate) metrics: BTreeMap<Metric, Summary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) enum Metric {
+    #[serde(rename = "solo_per_s")]
+    Solo,
+    #[serde(rename = "spread_per_s")]
+    Spread,
+    #[serde(rename = "contend_per_s")]
+    Contend,
+    #[serde(rename = "longest_wait_ms")]
+    LongestWait,
+    #[serde(rename = "share_gap_percent")]
+    ShareGap,
+    #[serde(rename = "hand_off_ms")]
+    HandOff,
+    #[serde(rename = "late_hand_off_ms")]
+    LateHandOff,
+}
+
+impl Metric {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Solo => "solo",
+            Self::Spread => "spread",
+            Self::Contend => "contend",
+            Self::LongestWait => "longest wait",
+            Self::ShareGap => "share gap",
+            Self::HandOff => "hand-off",
+            Self::LateHandOff => "late hand-off",
+        }
+    }
+
+    pub(crate) fn unit(self) -> &'static str {
+        match self {
+            Self::Solo | Self::Spread | Self::Contend => "/s",
+            Self::ShareGap => "%",
+            Self::LongestWait | Self::HandOff | Self::LateHandOff => "ms",
+        }
+    }
+
+    pub(crate) fn heading(self) -> String {
+        format!("{} {}", self.name(), self.unit())
+    }
+
+    pub(crate) fn more_is_better(self) -> bool {
+        matches!(self, Self::Solo | Self::Spread | Self::Contend)
+    }
+}
+
+/// One figure of distlock's, with its target if it has one.
+#[derive(Serialize)]
+pub(crate) struct Check {
+    pub(crate) store: Store,
+    pub(crate) what: String,
+    pub(crate) value: f64,
+    pub(crate) target: Option<Target>,
+    pub(crate) met: Option<bool>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Check {
+    pub(crate) fn new(store: Store, what: String, value: f64, target: Option<Target>) -> Self {
+        let met = target.map(|target| match target {
+            Target::AtLeast(least) => value >= least,
+            Target::AtMost(most) => value <= most,
+        });
+        Self {
+            store,
+            what,
+            value,
+            target,
+            met,
+        }
+    }
+}
+
+impl Report {
+    pub(crate) fn new(repeats: u32, length: Duration) -> Self {
+        let cpu_info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let model = (cpu_info.lines())
+            .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
+            .map_or(std::env::consts::ARCH, |(_, model)| model);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let build = if cfg!(debug_assertions) {
+            "DEBUG build, so the timings mean nothing"
+        } else {
+            "release build"
+        };
+        Self {
+            conditions: format!(
+                "{cores} cores ({model}) shared by clients and servers, over loopback with no port \
+                 proxy; {build}. Medians of {repeats} interleaved runs of {length:?}."
+            ),
+            figures: Vec::new(),
+            checks: Vec::new(),
+        }
+    }
+
+    /// Takes distlock's figures, then the baseline's, then any others.
+    pub(crate) fn add_comparison(&mut self, store: Store, figures: Vec<Figures>) {
+        let [ours, baseline, ..] = figures.as_slice() else {
+            return;
+        };
+        for (&metric, summary) in &ours.metrics {
+            let (ours, theirs) = (summary.median, baseline.metrics[&metric].median);
+            self.checks.push(if metric == Metric::ShareGap {
+                let what = "gap between contending clients' shares, %".to_owned();
+                Check::new(store, what, ours, Some(Target::AtMost(10.0)))
+            } else {
+                let ratio = if metric.more_is_better() {
+                    ours / theirs
+                } else {
+                    theirs / ours
+                };
+                let what = format!("{}, times as good as {}", metric.name(), baseline.lock);
+                Check::new(
+                    store,
+                    what,
+                    ratio,
+                    store.target(metric).map(Target::AtLeast),
+                )
+            });
+        }
+        self.figures.extend(figures);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_higher_rate_and_a_shorter_time_both_count_as_better() {
+        let figures = |lock, solo, hand_off| Figures {
+            store: Store::Redis,
+            lock,
+            metrics: BTreeMap::from([
+                (Metric::Solo, Summary::of(vec![solo])),
+                (Metric::HandOff, Summary::of(vec![hand_off])),
+            ]),
+        };
+        let mut report = Report::new(1, Duration::from_secs(1));
+        let both = vec![figures("ours", 800.0, 0.5), figures("theirs", 1000.0, 80.0)];
+        report.add_comparison(Store::Redis, both);
+        let verdicts: Vec<_> = report.checks.iter().map(|it| (it.value, it.met)).collect();
+        assert_eq!(verdicts, [(0.8, Some(false)), (160.0, Some(true))]);
+    }
+}

@@ -1,0 +1,86 @@
+//! The stores, the locks compared on each, and the targets.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use distlock_testbed::{Setup, Testbed};
+use serde::Serialize;
+
+use crate::locks::{Contender, curator, etcd, mysql, ours, redis};
+use crate::report::Metric;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Store {
+    Redis,
+    Etcd,
+    Mysql,
+    Zookeeper,
+}
+
+impl Store {
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Redis => "Redis",
+            Self::Etcd => "etcd",
+            Self::Mysql => "MySQL",
+            Self::Zookeeper => "ZooKeeper",
+        }
+    }
+
+    pub(crate) fn testbed(self) -> Testbed {
+        match self {
+            Self::Redis => Testbed::new(Setup::Redis),
+            Self::Etcd => Testbed::new(Setup::Etcd),
+            Self::Mysql => Testbed::new(Setup::Mysql),
+            // The testbed's server is set to start and tidy up quickly. This undoes that.
+            Self::Zookeeper => Testbed::new(Setup::Zookeeper).with_args([
+                "-XX:TieredStopAtLevel=4",
+                "-Xmx2g",
+                "-Dznode.container.checkIntervalMs=60000",
+            ]),
+        }
+    }
+
+    /// distlock, then the baseline that the targets refer to, then any others.
+    pub(crate) async fn contenders(self, testbed: &Testbed) -> Result<Vec<Box<dyn Contender>>> {
+        let ours = Box::new(ours::Distlock::new(testbed.url("bench").await?));
+        let url = testbed.bare_url().await?;
+        let address = testbed.endpoints().await?[0];
+        Ok(match self {
+            Self::Redis => vec![
+                ours,
+                Box::new(redis::Rslock::new(&url)?),
+                Box::new(redis::Floor::new(&url)?),
+            ],
+            Self::Etcd => vec![ours, Box::new(etcd::LockService::new(address))],
+            Self::Mysql => vec![
+                ours,
+                Box::new(mysql::LeaseRow::create(&url).await?),
+                Box::new(mysql::GetLock::new(url)),
+            ],
+            Self::Zookeeper => vec![ours, Box::new(curator::Curator::start(address).await?)],
+        })
+    }
+
+    /// How many times better than the baseline distlock should be.
+    pub(crate) fn target(self, metric: Metric) -> Option<f64> {
+        let [solo, spread, contend, hand_off] = match self {
+            Self::Redis => [0.85, 1.0, 1.5, 100.0],
+            Self::Etcd => [0.95, 1.5, 4.0, 25.0],
+            Self::Mysql => [0.9, 1.0, 1.2, 10.0],
+            Self::Zookeeper => [1.0, 1.2, 1.0, 1.0],
+        };
+        match metric {
+            Metric::Solo => Some(solo),
+            Metric::Spread => Some(spread),
+            Metric::Contend => Some(contend),
+            Metric::HandOff => Some(hand_off),
+            Metric::LongestWait | Metric::ShareGap | Metric::LateHandOff => None,
+        }
+    }
+
+    /// How many locks one client should be able to hold.
+    pub(crate) fn locks_to_hold(self) -> u32 {
+        if self == Self::Redis { 100_000 } else { 10_000 }
+    }
+}
