@@ -88,15 +88,33 @@ impl Attempt<'_> {
         };
         match stored.map(Entry::read).transpose()? {
             // After a lost reply, the claim may turn out to be older than its blockers.
-            Some(entry) if blockers.iter().all(|spot| spot.token < entry.token) => {
+            Some(entry)
+                if self.owns(&entry) && blockers.iter().all(|spot| spot.token < entry.token) =>
+            {
                 self.wait(interest, &entry, lease).await.map(Some)
             }
             _ => Ok(None),
         }
     }
 
+    /// A restored snapshot can bring back the key of an earlier claim that had the same seat.
+    fn owns(&self, entry: &Entry) -> bool {
+        entry.claim_id() == Some(self.own.claim.id())
+    }
+
     async fn standing(&self, snapshot: &Snapshot, index: usize, lease: Lease) -> Result<Acquired> {
         let (claim, entry) = (self.own.claim, &snapshot.entries[index]);
+        if !self.owns(entry) {
+            // Conditional, in case it arrives late and meets our own key.
+            let delete = TxnOp::delete(entry.key.clone(), None);
+            let deletion = Write {
+                key: entry.key.clone(),
+                op: self.own.behind(&[entry.into()], delete),
+                may_create: false,
+            };
+            self.write_and_read(deletion).await?;
+            return Box::pin(self.run()).await;
+        }
         if entry.is_released() {
             return Ok(Acquired::Busy);
         }

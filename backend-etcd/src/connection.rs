@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use tonic::Code;
 
 use crate::batch::{MAX_BATCH, Request, Transactions, Write};
-use crate::error::{bad_reply, from_driver};
+use crate::error::{bad_reply, from_driver, is_stale_login};
 use crate::layout::Snapshot;
 use crate::watch::Watches;
 
@@ -109,7 +109,10 @@ impl Members {
             {
                 Ok(client)
             }
-            Err(error) => Err(from_driver(error)),
+            Err(error) => match from_driver(error) {
+                stale if is_stale_login(&stale) => Box::pin(self.reach(endpoint)).await,
+                error => Err(error),
+            },
         }
     }
 }

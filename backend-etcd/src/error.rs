@@ -1,8 +1,13 @@
 //! Sorts the driver's errors into distlock's kinds.
 
+use std::error::Error as _;
+use std::io;
+
 use distlock_core::{Error, ErrorKind};
 use etcd_client::Error as DriverError;
 use tonic::{Code, Status};
+
+const STALE_LOGIN: &str = "revision of auth store is old";
 
 pub(crate) fn from_driver(error: DriverError) -> Error {
     // The driver's error has no `source`, so look inside it for the cause.
@@ -23,6 +28,19 @@ pub(crate) fn bad_reply() -> Error {
     Error::unsupported("the server's reply does not fit the request; is it etcd 3.4 or later?")
 }
 
+/// Any change to etcd's accounts makes every JWT stale. A new connection logs in afresh.
+pub(crate) fn is_stale_login(error: &Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(DriverError::GRpcStatus(status)) if status.message().ends_with(STALE_LOGIN))
+}
+
+/// Invalid data is how rustls reports a certificate that either side refused.
+fn is_refused_certificate(status: &Status) -> bool {
+    std::iter::successors(status.source(), |&cause| cause.source())
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::InvalidData)
+}
+
 fn kind_of(status: &Status) -> ErrorKind {
     // etcd gives one code to unrelated errors, and its own client tells them apart by their text.
     let reason = status.message().strip_prefix("etcdserver: ");
@@ -30,8 +48,8 @@ fn kind_of(status: &Status) -> ErrorKind {
         (Code::PermissionDenied, _)
         | (_, "authentication failed, invalid user ID or password")
         | (_, "authentication is not enabled" | "user name is empty") => ErrorKind::Denied,
-        // The next connection logs in afresh.
-        (_, "revision of auth store is old") => ErrorKind::Unavailable,
+        _ if is_refused_certificate(status) => ErrorKind::Denied,
+        (_, STALE_LOGIN) => ErrorKind::Unavailable,
         (Code::InvalidArgument, _) => ErrorKind::Invalid,
         (Code::Unimplemented, _) => ErrorKind::Unsupported,
         _ => ErrorKind::Unavailable,
@@ -39,7 +57,9 @@ fn kind_of(status: &Status) -> ErrorKind {
 }
 
 fn cause_of(status: &Status) -> String {
-    std::error::Error::source(status).map_or_else(|| status.message().to_owned(), root_cause)
+    status
+        .source()
+        .map_or_else(|| status.message().to_owned(), root_cause)
 }
 
 fn root_cause(mut error: &dyn std::error::Error) -> String {

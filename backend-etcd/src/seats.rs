@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use distlock_core::backend::{Claim, ClaimId};
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use crate::lease::SLACK;
 /// Names are hashed to rows of free seats, so that each lock keeps meeting the same few.
 const ROWS: u64 = 256;
 const SEATS_PER_ROW: usize = 32;
+
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) type Seat = Uuid;
 
@@ -32,7 +34,7 @@ struct State {
     /// By row, and by process id in case the process forks.
     free: HashMap<(u64, u32), Vec<Seat>>,
     hasher: RandomState,
-    sweep_at_size: usize,
+    swept_at: Option<Instant>,
 }
 
 struct Taken {
@@ -92,9 +94,10 @@ impl Seats {
 
 impl State {
     fn seat(&mut self, claim: &Claim, now: Instant) {
-        if self.taken.len() >= self.sweep_at_size {
+        if self.swept_at.is_none_or(|at| now - at > SWEEP_EVERY) {
             self.taken.retain(|_, taken| taken.forget_at > now);
-            self.sweep_at_size = 2 * self.taken.len() + 64;
+            self.taken.shrink_to(2 * self.taken.len());
+            self.swept_at = Some(now);
         }
         let taken = Taken {
             seat: self.row(claim).pop().unwrap_or_else(Seat::new_v4),

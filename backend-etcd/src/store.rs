@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Redial, Release, Released, Renewal, Renewed, Scope, StoreUrl,
+    Acquired, Claim, Page, Progress, Redial, Release, Released, Renewal, Renewed, Scope, StoreUrl,
     async_trait,
 };
 use distlock_core::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use crate::acquire::Attempt;
 use crate::batch::Write;
 use crate::connection::{Connection, Members};
-use crate::error::bad_reply;
+use crate::error::{bad_reply, is_stale_login};
 use crate::inspect;
 use crate::layout::Layout;
 use crate::lease::{LEAST_LEASE, Leases, SLACK, Term};
@@ -50,6 +50,7 @@ const USUAL_LEASE: Duration = Duration::from_secs(30);
 pub struct EtcdStore {
     members: Members,
     connection: Redial<Connection>,
+    progress: Progress,
     given_up: Notify,
     leases: Leases,
     seats: Arc<Seats>,
@@ -98,6 +99,7 @@ impl EtcdStore {
         Self {
             members,
             connection: Redial::default(),
+            progress: Progress::default(),
             given_up: Notify::new(),
             leases: Leases::default(),
             seats: Arc::default(),
@@ -110,21 +112,27 @@ impl EtcdStore {
     /// Runs `work` until it ends or the connection is given up. A member that fails it is left.
     async fn exchange<T, F: Future<Output = Result<T>>>(
         &self,
-        work: impl FnOnce(Arc<Connection>) -> F,
+        work: impl Fn(Arc<Connection>) -> F,
     ) -> Result<T> {
         let given_up = self.given_up.notified();
-        let exchange = async {
-            let connection = self
-                .connection
-                .get(|| Box::pin(self.members.redial()))
-                .await?;
-            work(connection.clone()).await.inspect_err(|error| {
-                if error.kind() == ErrorKind::Unavailable {
-                    self.connection.discard(&connection);
-                    self.leases.forget();
-                }
-            })
+        let dial = || {
+            self.progress.allow_for_dialing();
+            Box::pin(self.members.redial())
         };
+        let exchange = self.progress.track(async {
+            loop {
+                let connection = self.connection.get(dial).await?;
+                match work(connection.clone()).await {
+                    Err(error) if is_stale_login(&error) => self.connection.discard(&connection),
+                    Err(error) if error.kind() == ErrorKind::Unavailable => {
+                        self.connection.discard(&connection);
+                        self.leases.forget();
+                        return Err(error);
+                    }
+                    outcome => return outcome,
+                }
+            }
+        });
         tokio::select! {
             biased;
             outcome = exchange => outcome,
@@ -243,8 +251,11 @@ impl DistLock for EtcdStore {
     }
 
     fn reconnect(&self) {
-        self.connection.reset();
-        self.given_up.notify_waiters();
+        if self.progress.is_stalled() {
+            self.progress.give_up();
+            self.connection.reset();
+            self.given_up.notify_waiters();
+        }
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {

@@ -10,6 +10,9 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::wake::{LINGER, Subscription};
 
+/// A stream that says nothing for this many sweeps, though asked at each, is taken for dead.
+const SILENT_SWEEPS: u32 = 4;
+
 pub(crate) struct Watches {
     client: WatchClient,
     stream: Mutex<Option<StreamTask>>,
@@ -72,12 +75,14 @@ async fn serve(
     let mut stream = client.watch(prefix, deletions(last_id)).await?;
     let mut sweeps = interval(LINGER);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while !subscriptions.is_empty() {
+    let mut silent_sweeps = 0;
+    while !subscriptions.is_empty() && silent_sweeps <= SILENT_SWEEPS {
         tokio::select! {
-            response = stream.message() => match response? {
-                Some(response) => dispatch(&response, subscriptions)?,
-                None => break,
-            },
+            response = stream.message() => {
+                let Some(response) = response? else { break };
+                silent_sweeps = 0;
+                dispatch(&response, subscriptions)?;
+            }
             Some(subscription) = additions.recv() => {
                 last_id += 1;
                 let prefix = subscription.prefix.clone();
@@ -89,6 +94,10 @@ async fn serve(
                 for id in Vec::from_iter(idle.map(|(id, _)| id)) {
                     stream.cancel(id).await?;
                 }
+                if silent_sweeps > 0 {
+                    stream.request_progress().await?;
+                }
+                silent_sweeps += 1;
             }
         }
     }

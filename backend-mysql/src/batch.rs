@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, async_trait};
+use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, Progress, async_trait};
 use distlock_core::{Error, Name, Result};
 use parking_lot::Mutex;
 use sqlx::mysql::MySqlRow;
@@ -19,6 +19,11 @@ use crate::sweep::{self, Sweeper};
 /// if the client has stopped reading.
 const MAX_BATCH: usize = 256;
 const MAX_TRIES: u32 = 8;
+
+/// A lock-wait timeout ends the packet with its transaction open. If the client has stalled by
+/// then, the server must hang up, or the rows would stay locked for hours.
+const IMPATIENT: &str = "SET SESSION wait_timeout = 1";
+const PATIENT: &str = "SET SESSION wait_timeout = DEFAULT";
 
 /// A write, a read, or a write and then a read.
 #[derive(Default)]
@@ -65,6 +70,7 @@ pub(crate) struct Courier {
     /// Empty while in use. A connection whose exchange was cut or failed never comes back.
     idle: Mutex<Option<MySqlConnection>>,
     sweeper: Sweeper,
+    pub(crate) progress: Progress,
 }
 
 impl Courier {
@@ -75,18 +81,21 @@ impl Courier {
             bells: Bells::default(),
             idle: Mutex::default(),
             sweeper: Sweeper::default(),
+            progress: Progress::default(),
         };
         Arc::new(Batcher::new(courier, 1, MAX_BATCH))
     }
 
     pub(crate) fn hang_up(&self) {
         self.idle.lock().take();
+        self.progress.give_up();
     }
 
     async fn connection(&self) -> Result<MySqlConnection> {
         if let Some(connection) = self.idle.lock().take() {
             return Ok(connection);
         }
+        self.progress.allow_for_dialing();
         let connection = self.server.dial().await?;
         self.bells.reset();
         Ok(connection)
@@ -122,6 +131,7 @@ impl Courier {
 
         let transaction = !claims.is_empty() || !to_delete.is_empty() || changes.len() > 1;
         if transaction {
+            packet.push(IMPATIENT);
             packet.push("START TRANSACTION");
         }
         if !to_delete.is_empty() {
@@ -137,6 +147,7 @@ impl Courier {
         }
         if transaction {
             packet.push("COMMIT");
+            packet.push(PATIENT);
         }
 
         (removed.into_iter()).for_each(|id| _ = self.bells.ring_later(id));
@@ -167,6 +178,12 @@ impl Carrier for Courier {
     type Reply = Done;
 
     async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
+        self.progress.track(self.run(jobs)).await
+    }
+}
+
+impl Courier {
+    async fn run(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
         let mut connection = self.connection().await?;
         let mut to_ring = Vec::new();
         for _ in 0..MAX_TRIES {

@@ -19,7 +19,8 @@ const SESSION: &str = "SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBST
         sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615;
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE";
 
-const READ_VERSION: &str = "SELECT COALESCE(MAX(version), 0) FROM distlock_layout";
+const READ_VERSION: &str = "SELECT MAX(version) FROM distlock_layout";
+const FIND_TABLES: &str = "SELECT 1 FROM distlock_claims, distlock_tokens LIMIT 0";
 
 /// How to reach the server. It has no `Debug`, because the driver's would show the password.
 pub(crate) struct Server(MySqlConnectOptions);
@@ -47,16 +48,24 @@ impl Server {
 
     async fn open(&self) -> sqlx::Result<(MySqlConnection, i64)> {
         let mut connection = self.0.connect().await?;
-        let greeting = AssertSqlSafe(format!("{SESSION}; {READ_VERSION}"));
-        let version = match connection.fetch_all(greeting).await {
-            Ok(rows) => (rows.first()).map_or(Ok(0), |row| row.try_get_unchecked(0))?,
-            Err(error) if is_missing_table(&error) => 0,
-            Err(error) => return Err(error),
-        };
-        if version == 0 {
+        let greeting = format!("{SESSION}; {READ_VERSION}; {FIND_TABLES}");
+        if let Some(version) = read_version(&mut connection, greeting).await? {
+            return Ok((connection, version));
+        }
+        let version = read_version(&mut connection, READ_VERSION.into()).await?;
+        if version <= Some(VERSION) {
             connection.execute(SCHEMA).await?;
         }
-        Ok((connection, version))
+        Ok((connection, version.unwrap_or(VERSION)))
+    }
+}
+
+/// `None` if it is not there, or any table in `sql` is missing.
+async fn read_version(connection: &mut MySqlConnection, sql: String) -> sqlx::Result<Option<i64>> {
+    match connection.fetch_all(AssertSqlSafe(sql)).await {
+        Ok(rows) => (rows.first()).map_or(Ok(None), |row| row.try_get_unchecked(0)),
+        Err(error) if is_missing_table(&error) => Ok(None),
+        Err(error) => Err(error),
     }
 }
 

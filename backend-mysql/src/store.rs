@@ -202,9 +202,11 @@ impl DistLock for MySqlStore {
     }
 
     fn reconnect(&self) {
-        self.line.abort();
-        self.line.carrier().hang_up();
-        self.waiters.hang_up();
+        if self.line.carrier().progress.is_stalled() {
+            self.line.abort();
+            self.line.carrier().hang_up();
+            self.waiters.hang_up();
+        }
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {

@@ -10,7 +10,6 @@ mod inspect;
 mod layout;
 mod line;
 mod options;
-mod progress;
 mod routes;
 mod script;
 mod sentinel;

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use distlock_core::backend::{Batcher, Carrier, Claim, Doorbell, Doorbells, Redial, async_trait};
+use distlock_core::backend::{
+    Batcher, Carrier, Claim, Doorbell, Doorbells, Progress, Redial, async_trait,
+};
 use distlock_core::{Error, Result};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 use uuid::Uuid;
@@ -11,7 +13,6 @@ use uuid::Uuid;
 use crate::connection::{Address, Connection, query};
 use crate::error::from_driver;
 use crate::options::Options;
-use crate::progress::Progress;
 use crate::script::{self, Request};
 
 /// With two batches under way, the server works on one while the client prepares the other.
@@ -52,7 +53,7 @@ impl Line {
             listener_id: Uuid::new_v4().simple().to_string(),
             doorbells: Doorbells::default(),
             connection: Redial::default(),
-            progress: Progress::new(),
+            progress: Progress::default(),
         };
         Self(Batcher::new(courier, LANES, MAX_BATCH))
     }

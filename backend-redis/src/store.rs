@@ -84,13 +84,14 @@ impl RedisStore {
         let options = self.servers.options();
         let grace_left = reply.connection.grace_left();
         let (token, recheck_in) = match (&reply.value, grace_left) {
-            (Value::Int(0), _) => return Ok(Acquired::Busy),
+            // Whoever is in the way may have a grant that does not count, so "busy" needs as much.
+            (Value::Int(0), None) => return reply.require_replicas().map(|()| Acquired::Busy),
             (&Value::Int(token), None) => {
                 reply.require_replicas()?;
                 let grant = Grant::new(Token::new(token), claim.granted_lease());
                 return Ok(Acquired::Granted(grant));
             }
-            (&Value::Int(token), Some(left)) if claim.queues() => (token, left),
+            (&Value::Int(token @ 1..), Some(left)) if claim.queues() => (token, left),
             (Value::Int(_), Some(left)) => {
                 return Err(Error::unavailable(format!(
                     "Redis has restarted, and restart_grace forbids grants for {left:.1?} more"

@@ -1,5 +1,7 @@
 //! Settings under which a server could lose a held lock.
 
+use std::collections::HashMap;
+
 use distlock_core::{ErrorKind, Result};
 use futures_util::future::join_all;
 use redis::{InfoDict, cmd};
@@ -7,15 +9,23 @@ use redis::{InfoDict, cmd};
 use crate::options::Options;
 use crate::servers::{Servers, Traffic};
 
+type Settings = HashMap<String, String>;
+
 pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
     let ask = |primary| async move {
         let line = servers.line_to(&primary, Traffic::Other);
-        servers.noting_outage(line.query(&cmd("INFO")).await)
+        let info: InfoDict = servers.noting_outage(line.query(&cmd("INFO")).await)?;
+        // Hosted servers often forbid CONFIG.
+        let fsync = line
+            .query::<Settings>(cmd("CONFIG").arg("GET").arg("appendfsync"))
+            .await;
+        let syncs_always = fsync.is_ok_and(|it| it.values().any(|value| value == "always"));
+        Result::<_>::Ok(of_server(&info, syncs_always, servers.options()))
     };
     let mut warnings = Vec::new();
-    for info in join_all(servers.primaries().into_iter().map(ask)).await {
-        match info {
-            Ok(info) => warnings.extend(of_server(&info, servers.options())),
+    for found in join_all(servers.primaries().into_iter().map(ask)).await {
+        match found {
+            Ok(found) => warnings.extend(found),
             Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
             Err(_) => warnings.push(
                 "This user may not run INFO, so the server's settings were not checked.".to_owned(),
@@ -27,7 +37,7 @@ pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
-fn of_server(info: &InfoDict, options: &Options) -> Vec<String> {
+fn of_server(info: &InfoDict, syncs_always: bool, options: &Options) -> Vec<String> {
     let number = |field| info.get::<u64>(field).unwrap_or(0);
     let mut warnings = Vec::new();
     if let Some(policy) = info.get::<String>("maxmemory_policy")
@@ -38,10 +48,10 @@ fn of_server(info: &InfoDict, options: &Options) -> Vec<String> {
             "With maxmemory-policy {policy}, the server can evict a held lock; set it to noeviction."
         ));
     }
-    if number("aof_enabled") == 0 && options.restart_grace.is_zero() {
+    if (number("aof_enabled") == 0 || !syncs_always) && options.restart_grace.is_zero() {
         warnings.push(
-            "The append-only file is off, so a restart forgets held locks; set appendonly yes and \
-             appendfsync always, or add restart_grace to the URL."
+            "No append-only file is known to be synced at each write, so a restart can forget held \
+             locks; set appendonly yes and appendfsync always, or add restart_grace to the URL."
                 .to_owned(),
         );
     }

@@ -26,9 +26,43 @@ pub(crate) fn configure(options: SqliteConnectOptions) -> Result<SqliteConnectOp
         .disable_statement_logging())
 }
 
+/// A connection, and the file that it opened.
+pub(crate) struct OpenFile {
+    pub(crate) connection: SqliteConnection,
+    identity: Option<(u64, u64)>,
+}
+
+impl OpenFile {
+    pub(crate) async fn open(options: &SqliteConnectOptions) -> sqlx::Result<Self> {
+        Ok(Self {
+            connection: options.connect().await?,
+            identity: identity(options),
+        })
+    }
+
+    /// False once the file is deleted or replaced. SQLite would go on using it, alone.
+    pub(crate) fn is_at_its_path(&self, options: &SqliteConnectOptions) -> bool {
+        identity(options) == self.identity
+    }
+}
+
+#[cfg(unix)]
+fn identity(options: &SqliteConnectOptions) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+
+    let file = options.get_filename().metadata().ok()?;
+    Some((file.dev(), file.ino()))
+}
+
+/// Elsewhere, an open file cannot be deleted.
+#[cfg(not(unix))]
+fn identity(_: &SqliteConnectOptions) -> Option<(u64, u64)> {
+    None
+}
+
 /// A connection for writing. Dropping it rolls back whatever it has begun.
 pub(crate) struct Session {
-    connection: SqliteConnection,
+    pub(crate) file: OpenFile,
     /// SQLite's writers poll for their turn, and one can starve for seconds. On this file's lock
     /// they queue in the kernel instead. It is only for order: SQLite's own locks still exclude.
     turn: File,
@@ -37,11 +71,11 @@ pub(crate) struct Session {
 impl Session {
     /// Opens the file, and makes it ready for locks unless it is.
     pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
-        let connection = options.connect().await?;
+        let file = OpenFile::open(options).await?;
         let mut path = options.get_filename().as_os_str().to_owned();
         path.push("-turn");
         let turn = open_for_locking(path.as_ref()).map_err(|why| from_io(why, path.as_ref()))?;
-        let mut session = Self { connection, turn };
+        let mut session = Self { file, turn };
         session.in_turn(layout::install).await?;
         Ok(session)
     }
@@ -52,7 +86,7 @@ impl Session {
         work: impl AsyncFnOnce(&mut SqliteConnection) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         self.turn.lock().map_err(sqlx::Error::Io)?;
-        let outcome = work(&mut self.connection).await;
+        let outcome = work(&mut self.file.connection).await;
         self.turn.unlock().map_err(sqlx::Error::Io)?;
         outcome
     }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use distlock_core::backend::{Queue, Scout, async_trait};
 use distlock_core::{Error, Name, Result};
+use sqlx::SqliteConnection;
 use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{ConnectOptions, SqliteConnection};
-use tokio::sync::{Mutex, MutexGuard, OnceCell};
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::connection::OpenFile;
 use crate::error::Failure;
 use crate::layout;
 
@@ -17,7 +18,7 @@ use crate::layout;
 pub(crate) struct Reader {
     options: SqliteConnectOptions,
     namespace: Arc<str>,
-    connection: Arc<OnceCell<Mutex<SqliteConnection>>>,
+    file: Arc<Mutex<Option<OpenFile>>>,
 }
 
 impl Reader {
@@ -25,7 +26,7 @@ impl Reader {
         Self {
             options,
             namespace,
-            connection: Arc::default(),
+            file: Arc::default(),
         }
     }
 
@@ -45,12 +46,17 @@ impl Reader {
         names.map_err(|failure| self.explain(failure))
     }
 
-    async fn connection(&self) -> Result<MutexGuard<'_, SqliteConnection>> {
-        let open = || async { self.options.connect().await.map(Mutex::new) };
-        match self.connection.get_or_try_init(open).await {
-            Ok(connection) => Ok(connection.lock().await),
-            Err(error) => Err(self.explain(error.into())),
-        }
+    async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>> {
+        let mut kept = self.file.lock().await;
+        let file = match kept.take().filter(|it| it.is_at_its_path(&self.options)) {
+            Some(file) => file,
+            None => {
+                (OpenFile::open(&self.options).await).map_err(|why| self.explain(why.into()))?
+            }
+        };
+        Ok(MutexGuard::map(kept, |kept| {
+            &mut kept.insert(file).connection
+        }))
     }
 
     fn explain(&self, failure: Failure) -> Error {

@@ -129,7 +129,8 @@ impl Worker {
 
     /// Keeps the session only if all went well.
     async fn try_write(&mut self, requests: &[Request]) -> Result<Vec<Reply>, Failure> {
-        let mut session = match self.session.take() {
+        let kept = self.session.take();
+        let mut session = match kept.filter(|it| it.file.is_at_its_path(&self.options)) {
             Some(session) => session,
             None => Session::open(&self.options).await?,
         };

@@ -49,7 +49,7 @@ impl Bounds {
         let connector = options
             .connector(SHORTEST_SESSION + UNSENT)
             .with_connection_timeout(HANDSHAKE);
-        let connection = Connection::open(connector, options.clone()).await;
+        let connection = Connection::open(connector, options.clone(), Duration::ZERO).await;
         let connection = connection.map_err(translate)?;
         connection.close_on_drop();
         let client = &connection.client;
@@ -81,14 +81,17 @@ impl Bounds {
         lease.min(LONGEST_SESSION).max(self.least)
     }
 
-    /// How long a session with this timeout is sure to outlive the sending of a write that succeeded.
-    pub(crate) fn validity(self, timeout: Duration) -> Duration {
+    /// How long the session is sure to last from now, if the next write on this connection succeeds.
+    pub(crate) fn validity(self, connection: &Connection) -> Duration {
+        let timeout = connection.client.session_timeout();
         if !self.ensemble {
             return timeout;
         }
         // A forwarded write does not refresh its session on the leader; the follower's next report
-        // does. If that never comes, the timeout runs from the ping before, up to a fifth earlier.
-        (timeout * 4 / 5).saturating_sub(self.report_delay())
+        // does, and may never come. The write only proves that earlier reports arrived. The cap
+        // keeps the figure steady while heartbeats are on time.
+        let sure = timeout.saturating_sub(connection.heartbeat.last_reported().elapsed());
+        sure.min((timeout * 4 / 5).saturating_sub(self.report_delay()))
     }
 
     fn tick(self) -> Duration {
@@ -96,7 +99,7 @@ impl Bounds {
     }
 
     /// Followers tell the leader twice a tick which sessions they have heard from.
-    fn report_delay(self) -> Duration {
+    pub(crate) fn report_delay(self) -> Duration {
         if self.ensemble {
             self.tick() / 2
         } else {

@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use zookeeper_client::{Client, Connector, Error as ZkError};
 
 use crate::error::{ZkResult, is_refusal};
+use crate::heartbeat::Heartbeat;
 use crate::options::Options;
 use crate::writer::{Write, Writer, Written};
 
@@ -24,13 +25,19 @@ use crate::writer::{Write, Writer, Written};
 pub(crate) struct Connection {
     pub(crate) client: Client,
     writes: Batcher<Writer>,
+    pub(crate) heartbeat: Heartbeat,
     end: End,
     last_reply: Mutex<Instant>,
     cut_on_drop: Mutex<Option<CutOnDrop>>,
 }
 
 impl Connection {
-    pub(crate) async fn open(connector: Connector, options: Arc<Options>) -> ZkResult<Self> {
+    pub(crate) async fn open(
+        connector: Connector,
+        options: Arc<Options>,
+        report_delay: Duration,
+    ) -> ZkResult<Self> {
+        let dialed = Instant::now();
         let catcher = TaskCatcher::default();
         let servers = options.servers.clone();
         let mut connecting = pin!(connector.connect(&servers));
@@ -56,6 +63,7 @@ impl Connection {
         });
         Ok(Self {
             writes: Writer::batcher(client.clone(), options),
+            heartbeat: Heartbeat::start(&client, dialed, report_delay),
             client,
             cut_on_drop: Mutex::new(Some(CutOnDrop(end.clone()))),
             end,

@@ -67,6 +67,7 @@ impl Entry {
         site: &Site,
         connection: &Connection,
     ) -> Result<Acquired> {
+        let validity = site.pool.bounds.validity(connection);
         self.settle_doubt(site, connection).await?;
         if !self.rewrite(connection).await? {
             let joined = join(site, connection, &self.claim).await;
@@ -84,10 +85,10 @@ impl Entry {
             return Ok(Acquired::Busy);
         };
         Ok(if self.holds {
-            let validity = self.extend(site, connection, self.claim.lease());
+            let validity = self.extend(self.claim.lease()).min(validity);
             Acquired::Granted(Grant::new(token, validity))
         } else {
-            let validity = self.extend(site, connection, self.claim.waiting_lease());
+            let validity = self.extend(self.claim.waiting_lease()).min(validity);
             Acquired::Queued(Place::new(token, validity))
         })
     }
@@ -98,12 +99,14 @@ impl Entry {
             return Ok(Renewed::Gone);
         }
         self.hold_count = renewal.hold_count;
-        match self.session().connection().await? {
-            Some(connection) if self.rewrite(&connection).await? => Ok(Renewed::ValidFor(
-                self.extend(site, &connection, self.claim.lease()),
-            )),
-            _ => Ok(Renewed::Gone),
-        }
+        let Some(connection) = self.session().connection().await? else {
+            return Ok(Renewed::Gone);
+        };
+        let validity = site.pool.bounds.validity(&connection);
+        Ok(match self.rewrite(&connection).await? {
+            true => Renewed::ValidFor(self.extend(self.claim.lease()).min(validity)),
+            false => Renewed::Gone,
+        })
     }
 
     /// Deletes the node. If this fails, the entry is due, and so is removed later.
@@ -213,13 +216,9 @@ impl Entry {
         Ok(self.node.is_some())
     }
 
-    /// Moves the deadline after a write, and returns the validity that the write has earned.
-    fn extend(&mut self, site: &Site, connection: &Connection, lease: Duration) -> Duration {
+    /// Moves the deadline after a write, and passes the lease on.
+    fn extend(&mut self, lease: Duration) -> Duration {
         self.deadline = self.deadline.max(Instant::now() + lease);
-        lease.min(
-            site.pool
-                .bounds
-                .validity(connection.client.session_timeout()),
-        )
+        lease
     }
 }

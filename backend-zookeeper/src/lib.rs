@@ -13,6 +13,7 @@ mod claims;
 mod connection;
 mod entry;
 mod error;
+mod heartbeat;
 mod inspect;
 mod join;
 mod layout;

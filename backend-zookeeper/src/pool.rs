@@ -113,7 +113,7 @@ impl Pool {
             }
         };
         let member = Arc::new(Member {
-            session: Session::new(timeout, self.options.clone()),
+            session: Session::new(timeout, self.bounds.report_delay(), self.options.clone()),
             path_bytes: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
         });

@@ -21,6 +21,7 @@ const RECENT: Duration = Duration::from_millis(300);
 pub(crate) struct Session {
     /// The timeout asked for. [`Connection::client`] has the one granted.
     pub(crate) timeout: Duration,
+    report_delay: Duration,
     options: Arc<Options>,
     state: Mutex<State>,
 }
@@ -55,9 +56,10 @@ impl State {
 }
 
 impl Session {
-    pub(crate) fn new(timeout: Duration, options: Arc<Options>) -> Self {
+    pub(crate) fn new(timeout: Duration, report_delay: Duration, options: Arc<Options>) -> Self {
         Self {
             timeout,
+            report_delay,
             options,
             state: Mutex::default(),
         }
@@ -95,7 +97,7 @@ impl Session {
     }
 
     fn dial(&self, last: Option<Arc<Connection>>) -> Dial {
-        let options = self.options.clone();
+        let (options, report_delay) = (self.options.clone(), self.report_delay);
         let mut connector = options.connector(self.timeout);
         if let Some(last) = last {
             connector = connector.with_session(last.client.session().clone());
@@ -104,7 +106,7 @@ impl Session {
         let given_up = give_up.clone();
         let outcome = async move {
             tokio::select! {
-                opened = Connection::open(connector, options) => opened.map(Arc::new),
+                opened = Connection::open(connector, options, report_delay) => opened.map(Arc::new),
                 () = given_up.notified() => Err(ZkError::Timeout),
             }
         };

@@ -43,8 +43,9 @@ pub(crate) async fn check(url: &str) -> Outcome {
     print(format!(
         "{passed} passed, {failed} failed, {skipped} skipped"
     ));
-    Ok(stopped_by.map_or(
-        if report.passed() { SUCCESS } else { FAILED },
-        exit::by_signal,
-    ))
+    Ok(
+        stopped_by.map_or(if report.passed() { SUCCESS } else { FAILED }, |signal| {
+            exit::by_signal(signal as i32)
+        }),
+    )
 }

@@ -4,8 +4,9 @@ use std::error::Error as _;
 use std::io;
 
 use distlock::ErrorKind;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, raise};
 
+use crate::signals::uncaught;
 use crate::text::say;
 
 pub(crate) const SUCCESS: u8 = 0;
@@ -18,7 +19,11 @@ pub(crate) const LOST: u8 = 76;
 pub(crate) const NOT_RUNNABLE: u8 = 126;
 pub(crate) const NOT_FOUND: u8 = 127;
 
-pub(crate) fn by_signal(signal: Signal) -> u8 {
+pub(crate) fn by_signal(signal: i32) -> u8 {
+    if signal == Signal::SIGINT as i32 {
+        // A shell goes on with its script after a Ctrl-C, unless the command died of it.
+        uncaught(Signal::SIGINT, || _ = raise(Signal::SIGINT));
+    }
     128 + signal as u8
 }
 
@@ -71,7 +76,7 @@ impl From<io::Error> for Failure {
         match error.kind() {
             // As in `distlock list | head`.
             io::ErrorKind::BrokenPipe => Self {
-                status: by_signal(Signal::SIGPIPE),
+                status: by_signal(Signal::SIGPIPE as i32),
                 message: None,
             },
             _ => Self::new(SYSTEM, error.to_string()),

@@ -1,6 +1,7 @@
 //! Which store to use.
 
 use std::env::{self, VarError};
+use std::path::Path;
 
 use directories::ProjectDirs;
 use distlock::backend::StoreUrl;
@@ -31,28 +32,38 @@ impl StoreArgs {
                 local_url()?
             }
         };
-        if StoreUrl::parse(&url)?.scheme() == "memory" {
-            return Err(Failure::new(
+        let parsed = StoreUrl::parse(&url)?;
+        match (parsed.scheme(), parsed.location()) {
+            ("memory", _) => Err(Failure::new(
                 USAGE,
                 "memory:// locks nothing between processes; try --local",
-            ));
+            )),
+            ("sqlite", "" | ":memory:") => Ok(url),
+            // The job inherits the URL, and may change its directory.
+            ("sqlite", path) if !path.starts_with('/') => {
+                let here = escaped(&env::current_dir()?)?;
+                Ok(url.replacen("://", &format!("://{here}/"), 1))
+            }
+            _ => Ok(url),
         }
-        Ok(url)
     }
 }
 
 fn local_url() -> Result<String, Failure> {
+    let folders = ProjectDirs::from("", "", "distlock").ok_or_else(|| {
+        Failure::new(USAGE, "there is no data directory; set HOME, or pass --url")
+    })?;
+    let folder = escaped(folders.data_local_dir())?;
+    Ok(format!("sqlite://{folder}/locks.db"))
+}
+
+fn escaped(folder: &Path) -> Result<String, Failure> {
     const MEANT_BY_URLS: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b'#');
-    let file = ProjectDirs::from("", "", "distlock")
-        .map(|folders| folders.data_local_dir().join("locks.db"));
-    match file.as_deref().and_then(|file| file.to_str()) {
-        Some(path) => Ok(format!(
-            "sqlite://{}",
-            utf8_percent_encode(path, MEANT_BY_URLS)
-        )),
+    match folder.to_str() {
+        Some(path) => Ok(utf8_percent_encode(path, MEANT_BY_URLS).to_string()),
         None => Err(Failure::new(
             USAGE,
-            "there is no usable data directory; set HOME, or pass --url",
+            format!("{folder:?} is not UTF-8; pass --url with another, absolute path"),
         )),
     }
 }

@@ -135,10 +135,11 @@ pub enum Hook {
 impl Hook {
     /// Whether the hook acts on every namespace, so that a case using it needs the store to itself.
     pub fn disturbs_servers(self) -> bool {
-        use Hook::{DropCaches, IsolateLeader, KillLeader, LoseData, Restart};
+        use Hook::{DropCaches, IsolateLeader, KillLeader, LeastRights, LoseData, Restart};
+        // A new account can end the logins of all the others.
         matches!(
             self,
-            DropCaches | Restart | LoseData | KillLeader | IsolateLeader
+            DropCaches | Restart | LoseData | KillLeader | IsolateLeader | LeastRights
         )
     }
 }

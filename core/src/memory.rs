@@ -94,6 +94,9 @@ impl MemoryStore {
         let now = table.now();
         table.sweep(now);
         let mut queue = Queue::new(table.locks.remove(&key).unwrap_or_default(), now);
+        if queue.met_expired() {
+            self.doorbells.ring_holders(&queue);
+        }
         let outcome = step(&mut queue, &mut table.last_token);
         let claims = queue.into_claims();
         if !claims.is_empty() {

@@ -181,3 +181,22 @@ pub(crate) async fn pages_show_each_lock_once_and_whole(
     assert!(locks.iter().all(|lock| lock.waiters.len() == CLAIMS - 1));
     Ok(())
 }
+
+pub(crate) async fn a_key_from_a_restored_snapshot_is_not_adopted(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (store, reader) = (cx.store().await?, claim("job", Mode::Shared, LONG_LEASE)?);
+    grant(&*store, &reader).await?;
+    let old = keys_under(&testbed, &prefix(&cx, "job")).await?.remove(0);
+    store.release(&Release::new(reader, Duration::ZERO)).await?;
+    let leased = Some(PutOptions::new().with_lease(old.lease()));
+    let mut driver = driver(&testbed).await?;
+    driver.put(old.key(), old.value(), leased).await?;
+
+    let writer = claim("job", Mode::Exclusive, LONG_LEASE)?;
+    grant(&*store, &writer).await?;
+    let holders = store.inspect(writer.name()).await?.holders;
+    assert_eq!((holders.len(), holders[0].mode), (1, Mode::Exclusive));
+    Ok(())
+}

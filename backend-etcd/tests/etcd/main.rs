@@ -31,6 +31,7 @@ fn main() -> ExitCode {
         interop::key_prefix_reaches_a_lock_with_slashes,
         layout::a_claim_is_one_leased_key,
         layout::a_key_is_reused_only_after_a_clean_release,
+        layout::a_key_from_a_restored_snapshot_is_not_adopted,
         layout::a_newer_version_is_refused,
         layout::no_two_names_or_namespaces_meet,
         layout::keys_without_a_lease_are_never_listed_or_evicted,
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
         queue::a_busy_try_writes_nothing,
         queue::simultaneous_tries_fill_the_permits_exactly,
         queue::a_waiter_deleted_with_its_holder_is_not_granted,
+        queue::a_silent_watch_sends_its_waiter_back,
         queue::a_long_queue_follows_the_grant_rule,
         urls::the_drivers_options_make_a_store,
     );
@@ -48,8 +50,12 @@ fn main() -> ExitCode {
         Target::new("etcd-tls", Testbed::new(Setup::EtcdTls)),
         case: security::an_unknown_authority_is_refused,
         security::a_client_certificate_is_needed,
-        security::an_account_that_may_only_read_gets_no_lock,
         security::watches_are_added_after_the_login_has_expired,
+    );
+    let tls = with!(
+        tls,
+        disturbing_case: security::an_account_that_may_only_read_gets_no_lock,
+        security::a_change_of_accounts_is_no_outage,
     );
     let cluster = with!(
         Target::new("etcd-cluster", Testbed::new(Setup::EtcdCluster)),

@@ -126,3 +126,24 @@ async fn claims_on(client: &distlock_core::Client) -> Result<usize> {
     let status = client.status("job").await?;
     Ok(status.holders.len() + status.waiters.len())
 }
+
+pub(crate) async fn a_silent_watch_sends_its_waiter_back(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let link = cx.link().await?;
+    let (holder, client) = (cx.client().await?, cx.connect(&link.url).await?);
+    let guard = holder.lock("job").acquire().await?;
+    let waiter = tokio::spawn(client.lock("job").acquire());
+    crate::kit::until_waiters(&holder, "job", 1).await?;
+
+    link.proxy
+        .apply(distlock_conformance::Fault::SilenceExisting);
+    guard.release().await?;
+    // Its own refresh would come after 10 s.
+    let before_its_refresh = std::time::Duration::from_secs(8);
+    Ok(within(before_its_refresh, waiter)
+        .await???
+        .release()
+        .await?)
+}

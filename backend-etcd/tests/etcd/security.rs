@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use distlock_conformance::Context;
-use distlock_core::ErrorKind;
 use distlock_core::backend::StoreUrl;
+use distlock_core::{ErrorKind, Name};
 use distlock_etcd::EtcdStore;
 use distlock_testbed::Testbed;
 use tokio::time::sleep;
@@ -22,6 +22,7 @@ pub(crate) async fn an_unknown_authority_is_refused(cx: Context, _: Arc<Testbed>
     let url = with_option(cx.url(), "tls_ca", stranger.as_deref());
     let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
     assert!(error.to_string().contains("UnknownIssuer"), "{error}");
+    assert_eq!(error.kind(), ErrorKind::Denied);
 
     let system_roots = with_option(cx.url(), "tls_ca", None);
     assert!(EtcdStore::connect(&system_roots.parse()?).await.is_err());
@@ -31,7 +32,7 @@ pub(crate) async fn an_unknown_authority_is_refused(cx: Context, _: Arc<Testbed>
 pub(crate) async fn a_client_certificate_is_needed(cx: Context, _: Arc<Testbed>) -> Result<()> {
     let url = with_option(&with_option(cx.url(), "tls_cert", None), "tls_key", None);
     let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+    assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
     Ok(())
 }
 
@@ -75,5 +76,15 @@ pub(crate) async fn watches_are_added_after_the_login_has_expired(
     held.release().await?;
     let (early, late) = within(cx.slack(), async { tokio::try_join!(early, late) }).await??;
     assert!(early?.is_held() && late?.is_held());
+    Ok(())
+}
+
+pub(crate) async fn a_change_of_accounts_is_no_outage(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.store().await?;
+    testbed.cli(&["role", "add", cx.namespace()]).await?;
+    assert!(store.inspect(&Name::new("job")?).await?.is_free());
     Ok(())
 }

@@ -16,6 +16,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
     target
         .case("layout::a_claim_is_one_row", a_claim_is_one_row)
         .case(
+            "layout::a_dropped_table_is_created_again",
+            a_dropped_table_is_created_again,
+        )
+        .case(
             "layout::any_text_is_stored_as_its_bytes",
             any_text_is_stored_as_its_bytes,
         )
@@ -53,7 +57,9 @@ pub(crate) async fn empty_database(
 
 async fn a_claim_is_one_row(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
     let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
-    let client = cx.connect(&url.replace(cx.namespace(), "shop")).await?;
+    let client = cx
+        .connect(&url.replace(&format!("={}", cx.namespace()), "=shop"))
+        .await?;
     let guard = client
         .lock("stock")
         .permits(3)
@@ -165,5 +171,21 @@ async fn without_tables_or_the_right_to_create_the_ddl_is_named(
     let error = refusal(&url).await?;
     assert_eq!(error.kind(), ErrorKind::Denied);
     assert!(error.to_string().contains("schema.sql"), "{error}");
+    Ok(())
+}
+
+async fn a_dropped_table_is_created_again(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let client = cx.connect(&url).await?;
+    for table in ["distlock_claims", "distlock_tokens"] {
+        sql(&testbed, &format!("DROP TABLE {database}.{table}")).await?;
+        client
+            .lock("x")
+            .wait(cx.ttl() * 5)
+            .acquire()
+            .await?
+            .release()
+            .await?;
+    }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use distlock_conformance::{Context, Target};
+use distlock_conformance::{Context, Direction, Fault, Target};
 use distlock_core::Mode;
 use distlock_core::backend::{Acquired, Renewal, Renewed};
 use distlock_testbed::Testbed;
@@ -31,6 +31,10 @@ pub(crate) const HOSTILE_DEFAULTS: [&str; 11] = [
 
 pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
     target
+        .case(
+            "server::a_client_that_stalls_in_a_lock_wait_keeps_no_rows",
+            a_client_that_stalls_in_a_lock_wait_keeps_no_rows,
+        )
         .case(
             "server::its_own_defaults_draw_no_warning",
             its_own_defaults_draw_no_warning,
@@ -164,5 +168,39 @@ async fn a_renewal_that_commits_late_keeps_the_lock(
     let (answer, committed) = tokio::join!(store.acquire(&next), renewal.commit_slowly());
     committed?;
     assert!(matches!(answer?, Acquired::Queued(_)));
+    Ok(())
+}
+
+async fn a_client_that_stalls_in_a_lock_wait_keeps_no_rows(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let link = cx.link().await?;
+    let mut linked = url::Url::parse(&link.url)?;
+    linked.set_path(&database);
+    let (stalled, holder) = (
+        cx.open(linked.as_str()).await?,
+        claim("x", Mode::Exclusive)?,
+    );
+    let Acquired::Granted(grant) = stalled.acquire(&holder).await? else {
+        anyhow::bail!("a free lock was not granted");
+    };
+    let relabel = format!("UPDATE {database}.distlock_claims SET label = 'other'");
+    let other = OpenTransaction::begin(&testbed, &relabel).await?;
+
+    // One batch, which locks the counter of "y" and then waits for the row of "x".
+    link.proxy.apply(Fault::Hold(Direction::Replies));
+    let (newcomer, renewal) = (
+        claim("y", Mode::Exclusive)?,
+        Renewal::new(holder, grant.token, 1),
+    );
+    let batch = async { tokio::join!(stalled.acquire(&newcomer), stalled.renew(&renewal)) };
+    tokio::select! {
+        answers = batch => anyhow::bail!("a held reply arrived: {answers:?}"),
+        committed = other.commit_slowly() => committed?,
+    }
+    let next = cx.open(&url).await?;
+    next.acquire(&claim("y", Mode::Exclusive)?).await?;
     Ok(())
 }

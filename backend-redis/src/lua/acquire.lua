@@ -2,6 +2,7 @@
 -- {token, milliseconds until another claim could expire, 1 if Redisson holds the lock}.
 
 local BUSY = 0
+local CROWD_PAUSE = 500
 
 local function enqueue(queue, id, terms, granted_lease, waiting_lease, queues)
   local last_waiter = last(queue.helper, WAITERS)
@@ -25,7 +26,12 @@ local function place_of(queue, waiter)
   if foreign_deadline and foreign_deadline > 0 then
     deadline = math.min(deadline, foreign_deadline)
   end
-  return { waiter.token, math.max(deadline - now, 0) + 1, foreign_deadline and 1 or 0 }
+  local pause = math.max(deadline - now, 0) + 1
+  if pause < CROWD_PAUSE then
+    -- Or one claim with a short lease would keep a whole long queue coming back.
+    pause = math.max(pause, math.min(call('ZCARD', queue.helper), CROWD_PAUSE))
+  end
+  return { waiter.token, pause, foreign_deadline and 1 or 0 }
 end
 
 local function acquire(queues, lock, helper, sole, id, terms, granted_lease, waiting_lease)

@@ -72,9 +72,11 @@ pub(crate) async fn grants_wait_out_the_restart_grace(
     testbed.restart().await?;
 
     let for_long = cx.open(&format!("{}&restart_grace=1h", cx.url())).await?;
-    let once = claim("tried", Mode::Exclusive, LONG)?.with_queueing(false);
-    let refused = fails_as(ErrorKind::Unavailable, for_long.acquire(&once).await);
-    assert!(refused.contains("restart_grace"));
+    for _first_then_one_that_finds_it in 0..2 {
+        let once = claim("tried", Mode::Exclusive, LONG)?.with_queueing(false);
+        let refused = fails_as(ErrorKind::Unavailable, for_long.acquire(&once).await);
+        assert!(refused.contains("restart_grace"));
+    }
     let renewed = for_long.renew(&Renewal::new(holder, token, 1)).await?;
     assert_eq!(renewed, Renewed::ValidFor(LONG));
 
@@ -134,6 +136,13 @@ pub(crate) async fn unsafe_settings_are_warned_of(
         panic!("a server with the defaults deserves one warning")
     };
     assert!(forgetful.contains("append-only"));
+    for (fsync, warnings) in [("everysec", 1), ("always", 0)] {
+        let set = |aof| ["CONFIG", "SET", "appendonly", aof, "appendfsync", fsync];
+        admin.exec(&set("yes")).await?;
+        let found = store.warnings().await;
+        admin.exec(&set("no")).await?;
+        assert_eq!(found?.len(), warnings, "{fsync}");
+    }
     let graceful = cx.open(&format!("{}&restart_grace=30s", cx.url())).await?;
     assert_eq!(graceful.warnings().await?, [""; 0]);
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use distlock_conformance::{Context, Target};
-use distlock_core::backend::{Acquired, Claim, Release};
+use distlock_core::backend::{Acquired, Claim, Release, Renewal, Renewed};
 use distlock_core::{DistLock, Error, ErrorKind, Mode, Name, Token};
 use distlock_sqlite::SqliteStore;
 use sqlx::{Connection, Executor};
@@ -32,7 +32,7 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         any_text_is_stored_as_typed,
         a_newer_version_is_refused,
         tokens_rise_after_a_step_back_of_the_clock,
-        tokens_rise_after_it_is_deleted,
+        old_and_new_clients_meet_after_it_is_deleted,
         another_programs_transaction_is_waited_for,
     ]
 }
@@ -198,12 +198,27 @@ async fn tokens_rise_after_a_step_back_of_the_clock(directory: &Path) -> Result<
     Ok(())
 }
 
-async fn tokens_rise_after_it_is_deleted(directory: &Path) -> Result<()> {
+async fn old_and_new_clients_meet_after_it_is_deleted(directory: &Path) -> Result<()> {
     let path = directory.join("data/db");
     let old = connect(&path).await?;
-    let first = take(&old, &claim("x")?).await?;
+    let holder = claim("x")?;
+    let first = take(&old, &holder).await?;
+    old.inspect(holder.name()).await?;
     std::fs::remove_dir_all(directory.join("data"))?;
-    assert!(take(&connect(&path).await?, &claim("x")?).await? > first);
+    let second = take(&connect(&path).await?, &claim("x")?).await?;
+    assert!(second > first);
+    assert_eq!(
+        old.inspect(holder.name()).await?.holders[0].token,
+        Some(second)
+    );
+    assert_eq!(
+        old.renew(&Renewal::new(holder, first, 1)).await?,
+        Renewed::Gone
+    );
+    assert!(matches!(
+        old.acquire(&claim("x")?).await?,
+        Acquired::Queued(_)
+    ));
     Ok(())
 }
 

@@ -204,12 +204,20 @@ pub(crate) async fn validity_allows_for_a_followers_late_report(
     cx: Context,
     _: Arc<Testbed>,
 ) -> Result<()> {
-    let (_, validity) = place(
-        &*cx.store().await?,
-        &claim("job", Mode::Exclusive, 10 * SECOND)?,
-    )
-    .await?;
-    assert_eq!(validity, 8 * SECOND - cx.limits().least_lease / 4);
+    let link = cx.link().await?;
+    let (store, job) = (
+        cx.open(&link.url).await?,
+        claim("job", Mode::Exclusive, LONG)?,
+    );
+    let (_, on_time) = place(&*store, &job).await?;
+    assert_eq!(on_time, LONG * 4 / 5 - cx.limits().least_lease / 4);
+
+    // Too short to end the connection, and the leader hears nothing meanwhile.
+    let stall = 8 * SECOND;
+    link.proxy.apply(Fault::Silence);
+    sleep(stall).await;
+    link.proxy.restore();
+    assert!(place(&*store, &job).await?.1 <= LONG - stall);
     Ok(())
 }
 

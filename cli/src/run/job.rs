@@ -12,7 +12,7 @@ use nix::unistd::{Pid, getpgrp, getpid};
 
 use super::supervisor::{Order, Supervisor};
 use super::terminal::Terminal;
-use crate::exit::{Failure, NOT_FOUND, NOT_RUNNABLE};
+use crate::exit::{self, Failure, NOT_FOUND, NOT_RUNNABLE};
 use crate::signals::uncaught;
 
 pub(super) fn cannot_start(program: &OsStr, error: &io::Error) -> Failure {
@@ -156,9 +156,10 @@ impl Ended {
         if self.had_terminal && self.status.signal() == Some(libc::SIGINT) {
             uncaught(Signal::SIGINT, || _ = killpg(getpgrp(), Signal::SIGINT));
         }
-        self.status
-            .code()
-            .unwrap_or_else(|| 128 + self.status.signal().unwrap_or_default()) as u8
+        match self.status.signal() {
+            Some(signal) => exit::by_signal(signal),
+            None => self.status.code().unwrap_or_default() as u8,
+        }
     }
 }
 

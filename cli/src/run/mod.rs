@@ -6,12 +6,13 @@ pub(crate) mod supervisor;
 mod terminal;
 mod watch;
 
+use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use distlock::{Client, ErrorKind, Guard, Limits, Lock, Mode, Name};
+use distlock::{Client, ErrorKind, Guard, Hold, Limits, Lock, Mode, Name};
 
 use self::nested::Holdings;
 use self::watch::Timing;
@@ -26,13 +27,15 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     args.check()?;
     let mut signals = Signals::catch(ENDING)?;
     // Dropping the acquisition withdraws its claim.
-    let (client, mut holdings, guard) = tokio::select! {
+    let taken = tokio::select! {
         biased;
-        signal = signals.next() => return Ok(exit::by_signal(signal)),
-        taken = take(&url, args) => match taken? {
-            Some(taken) => taken,
-            None => return Ok(BUSY),
-        },
+        signal = signals.next() => Err(signal),
+        taken = take(&url, args) => Ok(taken?),
+    };
+    let (client, mut holdings, guard) = match taken {
+        Ok(Some(taken)) => taken,
+        Ok(None) => return Ok(BUSY),
+        Err(signal) => return Ok(exit::by_signal(signal as i32)),
     };
 
     let mut command = Command::new(&args.job[0]);
@@ -46,7 +49,11 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
         return Err(job::cannot_start(&args.job[0], &command.exec()));
     };
 
-    let ended = watch::watch(command, &guard, Timing::new(args, client.limits()), signals).await;
+    let timing = Timing::new(args, client.limits()).fitted_to(&guard, args.at_most);
+    let ended = tokio::select! {
+        ended = watch::watch(command, &guard, timing, signals) => ended,
+        never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},
+    };
     let released = guard.release().await;
     let ended = ended?;
     match released {
@@ -85,7 +92,22 @@ async fn take(
     }
 }
 
-async fn say_who_holds(client: &Client, names: &[&Name]) -> std::convert::Infallible {
+/// A fixed lease has no renewals to tell it of a forced release, so this looks in their place.
+async fn notice_eviction(client: &Client, hold: &Hold, timing: Timing) -> Infallible {
+    loop {
+        tokio::time::sleep(2 * timing.grace).await;
+        for (name, token) in hold.tokens() {
+            if let Ok(lock) = client.status(name).await
+                && !lock.holders.iter().any(|it| it.token == Some(token))
+            {
+                // The store refuses this, which ends the hold.
+                _ = hold.renew().await;
+            }
+        }
+    }
+}
+
+async fn say_who_holds(client: &Client, names: &[&Name]) -> Infallible {
     tokio::time::sleep(Duration::from_millis(300)).await;
     for name in names {
         if let Ok(lock) = client.status(name).await

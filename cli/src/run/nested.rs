@@ -4,10 +4,12 @@ use std::env;
 use std::process::Command;
 
 use distlock::{Client, Hold, Mode, Name, Token};
+use nix::unistd::getsid;
 
 use crate::exit::{Failure, USAGE};
+use crate::text::say;
 
-/// A line of `token<TAB>label<TAB>name` for each lock of each enclosing run.
+/// A line of `session<TAB>token<TAB>label<TAB>name` for each lock of each enclosing run.
 const HELD_VARIABLE: &str = "DISTLOCK_HELD";
 
 pub(super) fn is_inside_a_run() -> bool {
@@ -37,11 +39,17 @@ impl Holdings {
                 let (Some(token), Some(label)) = (holder.token, &holder.label) else {
                     continue;
                 };
-                if holder.hold_count == 0
-                    || !lines
-                        .split_inclusive('\n')
-                        .any(|held| held == line(name, token, label))
-                {
+                let grant = grant(name, token, label);
+                let mut held = lines.split_inclusive('\n');
+                let outer_session = held.find_map(|line| line.strip_suffix(&grant));
+                let Some(outer_session) = outer_session.filter(|_| holder.hold_count > 0) else {
+                    continue;
+                };
+                if outer_session != session() {
+                    say(&format!(
+                        "an outer run holds {name:?}, but cannot stop a process that has left its \
+                         session, so this run takes its turn like any other"
+                    ));
                     continue;
                 }
                 if holder.mode != Mode::Exclusive && holder.mode != wanted {
@@ -66,7 +74,7 @@ impl Holdings {
 
     pub(super) fn add(&mut self, hold: &Hold) {
         for (name, token) in hold.tokens() {
-            self.lines += &line(name, token, hold.label());
+            self.lines += &(session() + &grant(name, token, hold.label()));
             self.tokens.push((name.to_owned(), token));
         }
     }
@@ -87,6 +95,11 @@ impl Holdings {
     }
 }
 
-fn line(name: &str, token: Token, label: &str) -> String {
-    format!("{token}\t{label}\t{name}\n")
+fn session() -> String {
+    let own = getsid(None).expect("a process can always read its own session");
+    own.to_string()
+}
+
+fn grant(name: &str, token: Token, label: &str) -> String {
+    format!("\t{token}\t{label}\t{name}\n")
 }

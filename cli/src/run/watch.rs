@@ -37,6 +37,16 @@ impl Timing {
             grace: (lease / 6).min(Duration::from_secs(5)),
         }
     }
+
+    /// A store may grant far less than the lease, and the grace must fit between its renewals.
+    pub(super) fn fitted_to(self, hold: &Hold, at_most: Option<Duration>) -> Self {
+        let validity = hold.valid_for();
+        if at_most.is_some_and(|at_most| at_most <= validity) {
+            return self;
+        }
+        let grace = self.grace.min(validity / 3).max(4 * LOOK_AGAIN);
+        Self { grace, ..self }
+    }
 }
 
 struct Watch<'a> {

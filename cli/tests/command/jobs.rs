@@ -192,3 +192,41 @@ fn a_stale_environment_lets_nobody_in() {
     );
     shell.out("touch finish");
 }
+
+#[test]
+fn a_run_that_left_the_session_takes_its_turn() {
+    let inner = "setsid -w distlock run --no-wait a -- true";
+    let ran = Shell::on_sqlite().run(&format!("distlock run a -- sh -c '{inner}; exit $?'"));
+    assert!(ran.status == 75 && ran.err.contains("session"), "{ran:?}");
+}
+
+#[test]
+fn a_job_that_changes_directory_keeps_its_store() {
+    let job = "mkdir sub; cd sub; distlock list";
+    let out = Shell::on_sqlite().out(&format!("distlock run outer -- sh -c '{job}'"));
+    assert!(out.contains("outer"), "{out}");
+}
+
+#[test]
+fn an_interrupt_is_died_of_so_that_a_script_stops() {
+    let shell = Shell::on_sqlite();
+    let start = || shell.start(&format!("distlock run a -- {JOB}"));
+    let holder = start();
+    shell.pid_in("pid");
+    let waiter = start();
+    shell.await_waiter("a");
+    for mut run in [waiter, holder] {
+        run.signal(Signal::SIGINT);
+        assert_eq!(run.status(), None);
+    }
+    shell.out("distlock run --no-wait a -- true");
+}
+
+#[test]
+fn a_job_under_a_fixed_lease_hears_of_a_forced_release() {
+    let shell = Shell::on_sqlite();
+    let mut holder = shell.start(&format!("distlock run --lease 1h a -- {JOB}"));
+    shell.pid_in("pid");
+    shell.out("distlock force-release a");
+    assert_eq!(holder.status(), Some(76));
+}

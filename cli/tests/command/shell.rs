@@ -49,8 +49,10 @@ impl Shell {
     /// In a session of its own, so that the terminal of whoever runs the tests is left alone.
     pub(crate) fn session(&self) -> Command {
         let folder = Path::new(env!("CARGO_BIN_EXE_distlock")).parent().unwrap();
-        let mut command = Command::new("setsid");
+        let mut command = Command::new("env");
+        // Tests that were started in the background inherit an ignored Ctrl-C.
         command
+            .args(["--default-signal", "setsid"])
             .current_dir(&self.home)
             .env_clear()
             .env("HOME", self.home.path());

@@ -33,27 +33,19 @@ const TOUR: &[&str] = &[
 ];
 
 async fn the_documented_rights_are_enough(cx: Context) -> Result<()> {
-    let visit = async |(n, name): (usize, &&str)| {
-        let case = super::all()
-            .find(|case| case.name() == *name)
-            .context("no such case")?;
-        if cx
-            .subject
-            .objection(case.needs, cx.namespace())
-            .await?
-            .is_some()
-        {
-            return Ok(());
+    let mut visits = Vec::new();
+    for (n, &name) in TOUR.iter().enumerate() {
+        let case = super::all().find(|case| case.name() == name);
+        let case = case.context("no such case")?;
+        let objection = cx.subject.objection(case.needs, cx.namespace()).await?;
+        if objection.is_none() {
+            let namespace = format!("{}-{n}", cx.namespace());
+            let url = cx.fixture().url_with_least_rights(&namespace).await?;
+            let there = cx.elsewhere(namespace, url);
+            visits.push(async move { (case.run)(there).await.context(name) });
         }
-        let namespace = format!("{}-{n}", cx.namespace());
-        let url = cx.fixture().url_with_least_rights(&namespace).await?;
-        (case.run)(cx.elsewhere(namespace, url))
-            .await
-            .context(name.to_string())
-    };
-    try_join_all(TOUR.iter().enumerate().map(visit))
-        .await
-        .map(drop)
+    }
+    try_join_all(visits).await.map(drop)
 }
 
 async fn wrong_credentials_are_denied_at_once(cx: Context) -> Result<()> {

@@ -6,6 +6,7 @@ cases! {
     a_minimum_outlasts_the_release: [MinHold],
     a_minimum_longer_than_the_lease_outlasts_the_release: [MinHold],
     a_minimum_that_waited_starts_at_the_grant: [MinHold],
+    all_readers_behind_a_minimum_get_in_when_it_ends: [MinHold, Modes],
     a_minimum_that_is_over_delays_nobody: [MinHold],
     a_waiter_that_gives_up_leaves_no_minimum: [MinHold],
     a_job_started_on_many_hosts_runs_once: [MinHold],
@@ -30,6 +31,16 @@ async fn outlasts_the_release(cx: &Context, ttl: Duration, min_hold: Duration) -
     guard.release().await?;
     waiter.granted_by(cx.soon() + min_hold).await.map(drop)?;
     not_before(started, min_hold)
+}
+
+async fn all_readers_behind_a_minimum_get_in_when_it_ends(cx: Context) -> Result<()> {
+    let [a, b, c] = cx.actors().await?;
+    let guard = take(a.lock("x").ttl(LONG).at_least(cx.ttl())).await?;
+    let first = b.enqueue(b.lock("x").ttl(LONG).shared()).await?;
+    let second = c.enqueue(c.lock("x").ttl(LONG).shared()).await?;
+    guard.release().await?;
+    let deadline = cx.after_expiry();
+    tokio::try_join!(first.granted_by(deadline), second.granted_by(deadline)).map(drop)
 }
 
 async fn a_minimum_that_waited_starts_at_the_grant(cx: Context) -> Result<()> {

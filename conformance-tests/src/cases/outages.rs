@@ -14,6 +14,7 @@ cases! {
     a_release_while_the_waiter_is_disconnected_is_noticed: [With(Link)],
     a_silent_link_is_unavailable_in_bounded_time: [With(Link)],
     a_refused_connection_is_unavailable_in_bounded_time: [With(Link)],
+    a_wait_that_ends_in_an_outage_is_not_timed_out: [With(Link)],
     replies_later_than_the_lease_give_no_valid_guard: [With(Link)],
     validity_counts_from_the_request: [With(Link)],
     a_dead_endpoint_is_passed_over: [With(DeadEndpoint)],
@@ -122,6 +123,19 @@ async fn a_silent_link_is_unavailable_in_bounded_time(cx: Context) -> Result<()>
 
 async fn a_refused_connection_is_unavailable_in_bounded_time(cx: Context) -> Result<()> {
     is_unavailable(&cx, Fault::Cut).await
+}
+
+async fn a_wait_that_ends_in_an_outage_is_not_timed_out(cx: Context) -> Result<()> {
+    let link = cx.link().await?;
+    let (a, b) = (cx.actor().await?, cx.actor_at(&link.url).await?);
+    let _guard = take(a.lock("x").ttl(LONG)).await?;
+    let owner = b.owner();
+    let lock = || owner.lock("x").ttl(LONG);
+    let mut waiter = b.enqueue(lock().wait(2 * cx.ttl())).await?;
+    link.proxy.apply(Fault::Silence);
+    let beside = lock().try_acquire().await;
+    refused(Unavailable, "a try beside its owner's wait", beside)?;
+    refused(Unavailable, "the wait", waiter.outcome().await).map(drop)
 }
 
 async fn is_unavailable(cx: &Context, fault: Fault) -> Result<()> {

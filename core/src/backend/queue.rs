@@ -66,7 +66,7 @@ impl Queue {
     }
 
     /// Whether [`new`](Self::new) met records that had expired.
-    pub fn met_expired(&self) -> bool {
+    pub(crate) fn met_expired(&self) -> bool {
         self.left_some_out
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use super::engine::Engine;
 use super::owner::{Owner, Seat};
@@ -11,7 +11,7 @@ use super::share::Share;
 use super::stake::Stake;
 use super::terms::Terms;
 use super::turn::{self, LAST_REQUEST, Turn, Wait};
-use crate::{Error, Mode, Name, Result, Token};
+use crate::{Error, ErrorKind, Mode, Name, Result, Token};
 
 pub(super) enum Outcome {
     /// In the order in which the caller listed the names.
@@ -62,13 +62,13 @@ impl Acquisition<'_> {
         let mut seat = None;
         if let Some(owner) = self.owner {
             let Some(free_seat) = self.wait_for_seat(owner, name).await else {
+                // The owner's other acquisition may be held up by an outage, not by a holder.
+                withdraw(self.new_claim(name)?).await?;
                 return Ok(None);
             };
             if let Some(share) = self.enter(free_seat.upgrade())? {
                 drop(free_seat);
-                engine
-                    .renew(&engine.foreground, &share.stake, engine.timeout)
-                    .await?;
+                self.renew(&share.stake).await?;
                 let token = share.stake.renewal()?.token.raised_by(engine.token_base)?;
                 return Ok(Some(Taken {
                     share,
@@ -80,7 +80,7 @@ impl Acquisition<'_> {
             }
             seat = Some(free_seat);
         }
-        let share = Share::of_new_claim(engine, self.terms.claim(name, self.wait != Wait::No))?;
+        let share = self.new_claim(name)?;
         // Until the last name is held, the watchdog renews the others even if their lease is fixed.
         let turn = tokio::select! {
             biased;
@@ -101,10 +101,20 @@ impl Acquisition<'_> {
                     seat,
                 }));
             }
-            Turn::StillQueued => _ = share.release(LAST_REQUEST).await,
+            Turn::StillQueued => withdraw(share).await?,
             Turn::Refused => share.forget(),
         }
         Ok(None)
+    }
+
+    fn new_claim(&self, name: &Name) -> Result<Share> {
+        Share::of_new_claim(self.engine, self.terms.claim(name, self.wait != Wait::No))
+    }
+
+    async fn renew(&self, stake: &Stake) -> Result<()> {
+        let engine = self.engine;
+        let within = self.wait.outage_ends(engine.timeout) - Instant::now();
+        engine.renew(&engine.foreground, stake, within).await
     }
 
     /// Another acquisition by this owner may be under way. If it succeeds, this one re-enters.
@@ -112,7 +122,7 @@ impl Acquisition<'_> {
         let until = match self.wait {
             Wait::Unbounded => return Some(owner.seat(name).await),
             Wait::Until(deadline) => deadline,
-            Wait::No => tokio::time::Instant::now() + LAST_REQUEST,
+            Wait::No => Instant::now() + LAST_REQUEST,
         };
         timeout_at(until, owner.seat(name)).await.ok()
     }
@@ -136,7 +146,7 @@ impl Acquisition<'_> {
             let earlier = taken.iter().rev().skip(1).filter(|one| !one.reentered);
             try_join_all(earlier.map(|one| {
                 one.share.stake.restart_lease();
-                engine.renew(&engine.foreground, &one.share.stake, engine.timeout)
+                self.renew(&one.share.stake)
             }))
             .await?;
         }
@@ -152,6 +162,14 @@ impl Acquisition<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Ends a wait. It fails in an outage, which a waiter may not have noticed and must not call busy.
+async fn withdraw(share: Share) -> Result<()> {
+    match share.release(LAST_REQUEST).await {
+        Err(error) if error.kind() != ErrorKind::Lost => Err(error),
+        _ => Ok(()),
     }
 }
 

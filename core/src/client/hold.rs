@@ -102,9 +102,10 @@ impl Hold {
 
     /// Ends when at most `warning` is left, which is the time to wind down.
     ///
-    /// Under the watchdog about two thirds of the lease are always left, so with a `warning` of up
-    /// to half the lease this ends only when renewals fail. A lock that is removed by force is lost
-    /// without warning. Cancelling this changes nothing.
+    /// Under the watchdog about two thirds of the validity are always left, so with a `warning` of
+    /// up to half of it this ends only when renewals fail. The validity is the lease, unless the
+    /// store grants less, as ZooKeeper does: see [`valid_for`](Self::valid_for). A lock that is
+    /// removed by force is lost without warning. Cancelling this changes nothing.
     pub async fn expiring(&self, warning: Duration) {
         let released = || self.0.released.load(Ordering::SeqCst);
         select_all(

@@ -52,6 +52,8 @@ struct State {
     ending: Option<Ending>,
     hold_count: u32,
     valid_until: Instant,
+    /// How long after `valid_until` the store is sure to keep the claim.
+    margin: Duration,
     renew_at: Option<Instant>,
     /// `None` while the watchdog renews the claim without end.
     lease_ends: Option<Instant>,
@@ -68,6 +70,7 @@ impl Stake {
             ending: None,
             hold_count: 1,
             valid_until: Instant::now(),
+            margin: Duration::ZERO,
             renew_at: None,
             lease_ends: None,
             min_hold_ends: None,
@@ -236,7 +239,8 @@ impl Stake {
     fn extend(&self, state: &mut State, sent: Instant, validity: Duration) {
         let validity = validity.min(self.claim.lease());
         let expires = sent + validity;
-        let usable = expires.min(state.lease_ends.unwrap_or(expires)) - drift_margin(validity);
+        state.margin = drift_margin(validity);
+        let usable = expires.min(state.lease_ends.unwrap_or(expires)) - state.margin;
         let allowed = usable.min(state.max_hold_ends.unwrap_or(usable));
         state.valid_until = state.valid_until.max(allowed);
         let needs_more = state
@@ -290,11 +294,11 @@ impl Stake {
     pub(super) fn due(&self) -> Option<Instant> {
         let state = self.state();
         // A holder that has lost its lock gets the margin to stop in, before the next is let in.
-        let lease = match state.max_hold_ends == Some(state.valid_until) {
-            true => self.claim.waiting_lease(),
-            false => self.claim.lease(),
+        let margin = match state.max_hold_ends == Some(state.valid_until) {
+            true => state.margin.min(drift_margin(self.claim.waiting_lease())),
+            false => state.margin,
         };
-        let removal = state.valid_until + drift_margin(lease);
+        let removal = state.valid_until + margin;
         match state.ending {
             _ if state.granted.is_none() || state.hold_count == 0 => None,
             None => Some(

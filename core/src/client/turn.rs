@@ -35,7 +35,7 @@ impl Wait {
     }
 
     /// How long to keep trying a store that does not answer.
-    fn outage_ends(self, timeout: Duration) -> Instant {
+    pub(super) fn outage_ends(self, timeout: Duration) -> Instant {
         let now = Instant::now();
         match self {
             Self::No => now + timeout,

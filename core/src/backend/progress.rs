@@ -1,10 +1,10 @@
-//! Tells a line that has stalled from one that is healthy, or merely slow.
+//! Tells a connection that has stalled from one that is healthy, or merely slow.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// A line that has answered more lately than this is not the one that kept a request waiting.
+/// A connection that has answered more lately than this is not the one that kept a request waiting.
 const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A dial takes several round trips. If each late request cut it short, a slow link would never
@@ -12,8 +12,12 @@ const LEAST_PATIENCE: Duration = Duration::from_millis(200);
 const DIALING_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_PATIENCE: Duration = Duration::from_secs(4);
 
-pub(crate) struct Progress(Mutex<State>);
+/// Follows the exchanges on one connection, so that
+/// [`DistLock::reconnect`](super::DistLock::reconnect) can spare one that still answers.
+#[derive(Debug)]
+pub struct Progress(Mutex<State>);
 
+#[derive(Debug)]
 struct State {
     unanswered: usize,
     /// When the last exchange ended, or the first began after a rest.
@@ -21,17 +25,19 @@ struct State {
     patience: Duration,
 }
 
-impl Progress {
-    pub(crate) fn new() -> Self {
+impl Default for Progress {
+    fn default() -> Self {
         Self(Mutex::new(State {
             unanswered: 0,
             since: Instant::now(),
             patience: LEAST_PATIENCE,
         }))
     }
+}
 
-    /// An exchange that is cancelled stays unanswered.
-    pub(crate) async fn track<T>(&self, exchange: impl Future<Output = T>) -> T {
+impl Progress {
+    /// Runs an exchange. One that is cancelled stays unanswered.
+    pub async fn track<T>(&self, exchange: impl Future<Output = T>) -> T {
         {
             let mut state = self.0.lock();
             if state.unanswered == 0 {
@@ -49,17 +55,20 @@ impl Progress {
         outcome
     }
 
-    pub(crate) fn allow_for_dialing(&self) {
+    /// Call when a dial begins.
+    pub fn allow_for_dialing(&self) {
         let mut state = self.0.lock();
         state.patience = state.patience.max(DIALING_PATIENCE);
     }
 
-    pub(crate) fn is_stalled(&self) -> bool {
+    /// Whether an exchange is under way, and none has ended for too long.
+    pub fn is_stalled(&self) -> bool {
         let state = self.0.lock();
         state.unanswered > 0 && state.since.elapsed() >= state.patience
     }
 
-    pub(crate) fn give_up(&self) {
+    /// Call when the connection is given up.
+    pub fn give_up(&self) {
         let mut state = self.0.lock();
         state.unanswered = 0;
         state.patience = (2 * state.patience).min(MOST_PATIENCE);
