@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::entry::{Entry, Site};
+use crate::error::translate;
 use crate::writer::Write;
 
 /// How often due claims and vacant locks are looked for.
@@ -109,7 +110,13 @@ impl Claims {
     }
 
     pub(crate) async fn release(&self, id: ClaimId) -> Result<Released> {
-        self.turn(id).await.remove().await
+        let mut turn = self.turn(id).await;
+        if turn.entry.is_none() {
+            // The client counts on a release to show whether the servers answer.
+            let (_seat, connection) = self.site.pool.visit().await?;
+            connection.catch_up().await.map_err(translate)?;
+        }
+        turn.remove().await
     }
 
     /// Follows the queue until the claim holds, or needs an `acquire`. May be cancelled.

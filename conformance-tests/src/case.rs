@@ -41,6 +41,8 @@ pub(crate) enum Need {
     /// A store and a process set aside for tests: the case loads the one, or blocks or re-executes
     /// the other.
     Scratch,
+    /// The servers to itself: it would starve the cases beside it.
+    Alone,
     /// A store that outlives the processes that use it.
     Outside,
     /// One of the fixture's hooks.

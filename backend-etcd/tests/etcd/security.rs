@@ -32,7 +32,12 @@ pub(crate) async fn an_unknown_authority_is_refused(cx: Context, _: Arc<Testbed>
 pub(crate) async fn a_client_certificate_is_needed(cx: Context, _: Arc<Testbed>) -> Result<()> {
     let url = with_option(&with_option(cx.url(), "tls_cert", None), "tls_key", None);
     let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
+    // In TLS 1.3 the refusal follows the handshake, and the driver may see the hang-up first.
+    let expected = match error.to_string().contains("received fatal alert") {
+        true => ErrorKind::Denied,
+        false => ErrorKind::Unavailable,
+    };
+    assert_eq!(error.kind(), expected, "{error}");
     Ok(())
 }
 

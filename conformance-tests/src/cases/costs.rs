@@ -38,7 +38,7 @@ fn median(mut figures: Vec<u128>) -> u128 {
 }
 
 async fn a_thousand_idle_waiters_make_fifty_round_trips_a_second(cx: Context) -> Result<()> {
-    let turn = heavy_turn().await?;
+    let turn = heavy_turn().await;
     let (a, (b, proxy)) = (cx.actor().await?, cx.linked().await?);
     let _guards = take_many((0..WAVE).map(|n| a.lock(format!("x{n}")))).await?;
     let mut waiters = enqueue_many(&b, (0..1000).map(|n| b.lock(format!("x{}", n % WAVE)))).await?;
@@ -50,7 +50,7 @@ async fn a_thousand_idle_waiters_make_fifty_round_trips_a_second(cx: Context) ->
     let rate = (proxy.traffic().round_trips - before) as f64 / started.elapsed().as_secs_f64();
     ensure!(rate <= 50.0, "they made {rate:.0} round trips a second");
     waiters.iter_mut().try_for_each(Waiter::still_waits)?;
-    let _turn = heavy_turn().await?;
+    let _turn = heavy_turn().await;
     while !waiters.is_empty() {
         waiters.truncate(waiters.len().saturating_sub(WAVE));
         cycle(b.lock("pace")).await?;
@@ -59,7 +59,7 @@ async fn a_thousand_idle_waiters_make_fifty_round_trips_a_second(cx: Context) ->
 }
 
 async fn waits_on_a_thousand_names_leave_nothing_behind(cx: Context) -> Result<()> {
-    let turn = heavy_turn().await?;
+    let turn = heavy_turn().await;
     let [a, b] = cx.actors().await?;
     let tasks = || Handle::current().metrics().num_alive_tasks() as u64;
     let most_tasks = tasks() + MOST_CONNECTIONS;
@@ -129,7 +129,7 @@ async fn empties(cx: &Context, bystander: &Actor) -> Result<()> {
 }
 
 async fn connections_have_a_cap(cx: Context) -> Result<()> {
-    let _turn = heavy_turn().await?;
+    let _turn = heavy_turn().await;
     let (a, proxy) = cx.linked().await?;
     // Leases differ too, as a store might keep a connection for each.
     let locks = || {

@@ -13,7 +13,7 @@ cases! {
     a_guard_works_on_another_thread,
     no_try_wins_against_a_holder,
     contenders_hold_one_at_a_time,
-    a_race_for_a_new_name_has_one_winner: [Scratch],
+    a_race_for_a_new_name_has_one_winner: [Scratch, Alone],
 }
 
 async fn a_holder_shuts_out_other_clients(cx: Context) -> Result<()> {
@@ -99,7 +99,6 @@ pub(super) async fn contend(actors: &[Actor], name: &str, turns: usize) -> Resul
 }
 
 async fn a_race_for_a_new_name_has_one_winner(cx: Context) -> Result<()> {
-    let _turn = heavy_turn().await?;
     let connect = async |_| {
         let builder = Client::builder(cx.store().await?).watchdog(Watchdog::CallerRuntime);
         anyhow::Ok(cx.adopt(builder.build()?))

@@ -183,7 +183,7 @@ async fn list_shows_only_its_own_namespace(cx: Context) -> Result<()> {
 }
 
 async fn list_pages_through_many_locks(cx: Context) -> Result<()> {
-    let _turn = heavy_turn().await?;
+    let _turn = heavy_turn().await;
     let [a, b] = cx.actors().await?;
     let names: Vec<_> = (0..1100).map(|n| format!("x{n}")).collect();
     let guards = take_many(names.iter().map(|name| a.lock(name))).await?;

@@ -15,7 +15,7 @@ cases! {
 
 async fn many_holds_outlast_churn_and_a_blocked_runtime(cx: Context) -> Result<()> {
     let [a, b] = cx.actors().await?;
-    let turn = heavy_turn().await?;
+    let turn = heavy_turn().await;
     let mut guards = Vec::new();
     for batch in 0..10 {
         let locks = (0..20).map(|n| take(a.lock(format!("x{batch}-{n}")).ttl(cx.ttl())));
@@ -66,7 +66,7 @@ async fn a_hold_outlasts_three_leases(cx: Context) -> Result<()> {
 
 async fn renewal_stops_at_release(cx: Context) -> Result<()> {
     let [a, b] = cx.actors().await?;
-    let turn = heavy_turn().await?;
+    let turn = heavy_turn().await;
     let cycle = async |lane| {
         for _ in 0..100 {
             take(a.lock(format!("x{lane}")).ttl(cx.ttl()))

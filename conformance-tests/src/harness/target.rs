@@ -143,7 +143,10 @@ impl<F: Fixture + 'static> Target<F> {
 
 impl From<&Case> for Entry {
     fn from(case: &Case) -> Self {
-        let disturbs = |need: &Need| matches!(need, Need::With(hook) if hook.disturbs_servers());
+        let disturbs = |need: &Need| match need {
+            Need::With(hook) => hook.disturbs_servers(),
+            need => *need == Need::Alone,
+        };
         Self {
             name: case.name(),
             needs: case.needs,

@@ -34,10 +34,10 @@ pub(crate) async fn linger() {
     sleep(Duration::from_millis(300)).await;
 }
 
-/// A turn at loading the machine, which only a few cases may do at once.
-pub(crate) async fn heavy_turn() -> Result<impl Sized> {
-    static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(2);
-    Ok(TURNS.acquire().await?)
+/// A turn at loading the machine, which only one case may do at a time.
+pub(crate) async fn heavy_turn() -> impl Sized {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    TURN.lock().await
 }
 
 /// Drops a future at the `.await` where it stands after so many polls, unless it ends first.

@@ -76,6 +76,9 @@ pub trait DistLock: Send + Sync + 'static {
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed>;
 
     /// Removes a claim, holding or waiting, and lets the next in.
+    ///
+    /// It reaches the store even for a claim that was never sent: that is how the client tells an
+    /// outage from a busy lock when a wait ends.
     async fn release(&self, release: &Release) -> Result<Released>;
 
     /// What this store can do. The default is exclusive locks, granted in no particular order.
