@@ -42,7 +42,20 @@ struct Shared<C: Carrier> {
 struct State<C: Carrier> {
     waiting: VecDeque<(C::Request, ReplyTo<C>)>,
     busy_lanes: usize,
+    /// The busy lanes that have had their replies, and are about to take another batch.
+    returning_lanes: usize,
     aborts: u64,
+}
+
+impl<C: Carrier> State<C> {
+    fn after(aborts: u64) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            busy_lanes: 0,
+            returning_lanes: 0,
+            aborts,
+        }
+    }
 }
 
 type ReplyTo<C> = oneshot::Sender<Result<<C as Carrier>::Reply>>;
@@ -52,15 +65,10 @@ type Batch<C> = (Vec<<C as Carrier>::Request>, Vec<ReplyTo<C>>);
 impl<C: Carrier> Batcher<C> {
     /// A batcher with at most `lanes` batches under way, each of at most `max_batch` requests.
     pub fn new(carrier: C, lanes: usize, max_batch: usize) -> Self {
-        let state = Mutex::new(State {
-            waiting: VecDeque::new(),
-            busy_lanes: 0,
-            aborts: 0,
-        });
         let shared = Arc::new(Shared {
             carrier,
             max_batch: max_batch.max(1),
-            state,
+            state: Mutex::new(State::after(0)),
         });
         Self {
             shared,
@@ -92,22 +100,21 @@ impl<C: Carrier> Batcher<C> {
         self.tasks.lock().abort_all();
         // An aborted task ends only when its runtime next runs, so do not wait for its lane.
         let mut state = self.shared.state.lock();
-        *state = State {
-            waiting: VecDeque::new(),
-            busy_lanes: 0,
-            aborts: state.aborts + 1,
-        };
+        *state = State::after(state.aborts + 1);
     }
 
     fn enqueue(&self, request: C::Request, reply_to: ReplyTo<C>) -> Option<Lane<C>> {
         let mut state = self.shared.state.lock();
-        let starts_batch = state.waiting.len().is_multiple_of(self.shared.max_batch);
+        let (ahead, max_batch) = (state.waiting.len(), self.shared.max_batch);
+        let needs_lane =
+            ahead.is_multiple_of(max_batch) && ahead >= state.returning_lanes * max_batch;
         state.waiting.push_back((request, reply_to));
-        (starts_batch && state.busy_lanes < self.lanes).then(|| {
+        (needs_lane && state.busy_lanes < self.lanes).then(|| {
             state.busy_lanes += 1;
             Lane {
                 shared: self.shared.clone(),
                 opened_after: Some(state.aborts),
+                returning: false,
             }
         })
     }
@@ -125,13 +132,17 @@ struct Lane<C: Carrier> {
     shared: Arc<Shared<C>>,
     /// How many aborts came before it. The lane counts as busy until the next, or until it closes.
     opened_after: Option<u64>,
+    returning: bool,
 }
 
 impl<C: Carrier> Lane<C> {
     async fn run(mut self) {
         while let Some((batch, callers)) = self.next_batch() {
-            let crowded = callers.len() > 1;
-            match self.shared.carrier.carry(batch).await {
+            let outcome = self.shared.carrier.carry(batch).await;
+            if callers.len() == 1 {
+                self.promise_to_return();
+            }
+            match outcome {
                 Ok(replies) => callers
                     .into_iter()
                     .zip(replies)
@@ -140,11 +151,16 @@ impl<C: Carrier> Lane<C> {
                     .into_iter()
                     .for_each(|caller| _ = caller.send(Err(error.clone()))),
             }
-            if crowded {
-                // Callers that come straight back can then share the next batch.
-                tokio::task::yield_now().await;
-            }
+            // Callers that come straight back can then share the next batch.
+            tokio::task::yield_now().await;
         }
+    }
+
+    /// Saves a lone caller's next request a new task, which would wake another of tokio's threads.
+    fn promise_to_return(&mut self) {
+        let mut state = self.shared.state.lock();
+        self.returning = self.opened_after == Some(state.aborts);
+        state.returning_lanes += usize::from(self.returning);
     }
 
     /// Closes the lane under the same lock that finds the queue empty, so no request is stranded.
@@ -153,6 +169,7 @@ impl<C: Carrier> Lane<C> {
         if self.opened_after != Some(state.aborts) {
             return None;
         }
+        state.returning_lanes -= usize::from(std::mem::take(&mut self.returning));
         let (batch, callers): (Vec<_>, Vec<_>) = std::iter::from_fn(|| state.waiting.pop_front())
             .filter(|(_, caller)| !caller.is_closed())
             .take(self.shared.max_batch)
@@ -173,6 +190,7 @@ impl<C: Carrier> Drop for Lane<C> {
         if self.opened_after == Some(state.aborts) {
             // Its runtime is gone: those who counted on this lane must ask again.
             state.busy_lanes -= 1;
+            state.returning_lanes -= usize::from(self.returning);
             state.waiting.clear();
         }
     }
