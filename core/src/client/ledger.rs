@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -23,6 +24,8 @@ struct Book {
     agenda: BTreeSet<(Instant, ClaimId)>,
     /// When the watchdog will wake by itself. Most acquisitions are due later, and need not wake it.
     alarm: Option<Instant>,
+    /// Of all claims since there were last none.
+    least_lease: Duration,
     closed: bool,
 }
 
@@ -36,6 +39,10 @@ impl Ledger {
         let mut book = self.book.lock();
         if book.closed {
             return Err(Error::invalid("the client was shut down"));
+        }
+        let lease = stake.claim.waiting_lease();
+        if book.entries.is_empty() || lease < book.least_lease {
+            book.least_lease = lease;
         }
         book.entries.insert(
             stake.claim.id(),
@@ -87,6 +94,12 @@ impl Ledger {
             .values()
             .map(|entry| entry.stake.clone())
             .collect()
+    }
+
+    /// How many claims there are, and a lease that none is shorter than.
+    pub(super) fn load(&self) -> (usize, Duration) {
+        let book = self.book.lock();
+        (book.entries.len(), book.least_lease)
     }
 
     pub(super) fn is_closed(&self) -> bool {

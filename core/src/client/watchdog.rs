@@ -13,10 +13,10 @@ use super::stake::Stake;
 use crate::{Error, ErrorKind, Result};
 
 /// Renewals start in bursts, so that a client with very many locks needs little memory for them.
-const BURST: usize = 512;
+const BURST: usize = 256;
 
-/// A burst that is stuck on a dead server holds the next one up no longer than this.
-const BURST_PAUSE: Duration = Duration::from_millis(20);
+/// How often a slow burst is checked on. A claim with a shorter lease may have come meanwhile.
+const BURST_CHECK: Duration = Duration::from_millis(5);
 
 /// Where a client renews its locks and sends the releases of dropped guards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,14 +93,23 @@ pub(super) async fn watch(engine: Arc<Engine>, _keep_alive: KeepAlive) {
             .map(|stake| tend(engine.clone(), stake))
             .collect();
         if full {
-            _ = timeout(BURST_PAUSE, async {
-                while burst.join_next().await.is_some() {}
-            })
-            .await;
+            await_burst(&engine, &mut burst).await;
         }
         burst.detach_all();
     }
     _ = timeout(engine.timeout, engine.releases.finished()).await;
+}
+
+/// Even if every burst is stuck on a dead server, no renewal starts much over T/6 late.
+async fn await_burst(engine: &Engine, burst: &mut JoinSet<()>) {
+    let start = Instant::now();
+    while !matches!(timeout(BURST_CHECK, burst.join_next()).await, Ok(None)) {
+        let (claims, least_lease) = engine.ledger.load();
+        let bursts = claims.div_ceil(BURST).max(1);
+        if start.elapsed() >= (least_lease / 6).div_f64(bursts as f64) {
+            return;
+        }
+    }
 }
 
 async fn tend(engine: Arc<Engine>, stake: Arc<Stake>) {

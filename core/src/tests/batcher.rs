@@ -40,6 +40,20 @@ async fn requests_that_wait_together_travel_together() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lone_caller_keeps_its_lane_and_leaves_the_other_free() {
+    let batcher = Batcher::new(Doubler::default(), 2, 10);
+    let tasks = tokio::runtime::Handle::current().metrics();
+    assert_eq!(batcher.submit(1).await.unwrap(), 2);
+    assert!(
+        timeout(ROUND_TRIP, batcher.submit(UNANSWERED))
+            .await
+            .is_err()
+    );
+    assert_eq!(tasks.num_alive_tasks(), 1);
+    assert_eq!(batcher.submit(2).await.unwrap(), 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_request_cancelled_before_it_leaves_is_not_sent() {
     let batcher = Batcher::new(Doubler::default(), 1, 10);
     assert!(timeout(ROUND_TRIP / 4, batcher.submit(1)).await.is_err());

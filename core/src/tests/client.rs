@@ -14,6 +14,9 @@ use crate::{
 
 const SECOND: Duration = Duration::from_secs(1);
 
+/// Renewals of names that start with this are never answered.
+const ON_DEAD_SHARD: &str = "dead/";
+
 /// The memory store, with the three required methods alone, and faults to switch on.
 #[derive(Default)]
 pub(super) struct Plain {
@@ -52,6 +55,9 @@ impl DistLock for Plain {
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+        if renewal.claim.name().starts_with(ON_DEAD_SHARD) {
+            std::future::pending::<()>().await;
+        }
         let renewed = self.reach().await.renew(renewal).await?;
         Ok(self
             .longest_validity
@@ -102,6 +108,23 @@ async fn the_watchdog_follows_a_paused_clock() -> Result<()> {
     sleep(3600 * SECOND).await;
     assert!(guard.valid_for() > 19 * SECOND);
     assert!(client.lock("a").try_acquire().await?.is_none());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn thousands_of_stuck_renewals_cost_no_other_lock() -> Result<()> {
+    let (client, _) = client_on(Plain::default());
+    let mut stuck = Vec::new();
+    for number in 0..3000 {
+        let lock = client.lock(format!("{ON_DEAD_SHARD}{number}"));
+        stuck.push(lock.acquire().await?);
+    }
+    let last_in_line = client.lock("long").acquire().await?;
+    sleep(10 * SECOND).await;
+    let newcomer = client.lock("short").ttl(SECOND / 2).acquire().await?;
+    sleep(25 * SECOND).await;
+    assert!(stuck.iter().all(|guard| !guard.is_held()));
+    assert!(last_in_line.is_held() && newcomer.is_held());
     Ok(())
 }
 
