@@ -25,7 +25,7 @@ use crate::workload::Workload;
 
 /// Starts each store and measures distlock beside the usual locks on it.
 ///
-/// Build with --release. The whole run takes about eight minutes.
+/// Build with --release. The whole run takes about eleven minutes.
 #[derive(Parser)]
 struct Arguments {
     /// The stores to measure [default: all]
@@ -35,7 +35,7 @@ struct Arguments {
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
     /// How often each lock runs each timed workload
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     repeats: u32,
     /// The length of one timed run
     #[arg(long, default_value = "1.5s", value_parser = duration)]
