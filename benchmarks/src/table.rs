@@ -25,11 +25,11 @@ fn figures(report: &Report) -> Option<String> {
     let rows = report.figures.iter().map(|figures| {
         let mut row = vec![figures.store.title().to_owned(), figures.lock.to_owned()];
         row.extend(figures.metrics.values().map(|summary| {
-            format!(
-                "{} ±{:.0}%",
-                rounded(summary.median),
-                summary.spread_percent()
-            )
+            let median = rounded(summary.median);
+            match summary.spread_percent() {
+                spread if spread.is_finite() => format!("{median} ±{spread:.0}%"),
+                _ => median,
+            }
         }));
         row
     });
