@@ -101,12 +101,7 @@ impl Interest {
     /// A watch from a past revision would need no second read, but etcd catches those up only ten
     /// times a second, and not at all once that revision is compacted.
     pub(crate) async fn follow(&self, connection: &Connection, prefix: &[u8]) -> Result<()> {
-        // A stream keeps the login it was opened with, and refuses new watches once that expires.
-        let since = match self.watch(connection, prefix).await {
-            Ok(since) => since,
-            Err(_) => (self.watch(connection, prefix).await)
-                .map_err(|_| Error::unavailable("etcd did not confirm a watch"))?,
-        };
+        let since = self.confirmed_watch(connection, prefix).await?;
         if self.with(|wait| wait.line.read_at()) < since {
             let snapshot = connection.read(prefix.to_owned(), None).await?;
             self.waits.learn(&self.name, &snapshot);
@@ -130,6 +125,19 @@ impl Interest {
             doorbell,
             _interest: self,
         }
+    }
+
+    /// A stream keeps the login it was opened with, and refuses new watches once that expires. The
+    /// next stream may be opened just as the driver's present login does, hence a third try.
+    async fn confirmed_watch(&self, connection: &Connection, prefix: &[u8]) -> Result<i64> {
+        for _ in 0..3 {
+            if let Ok(since) = self.watch(connection, prefix).await {
+                return Ok(since);
+            }
+            // The driver logs in again when a request is refused, but not when a watch is.
+            connection.read(prefix.to_owned(), None).await?;
+        }
+        Err(Error::unavailable("etcd did not confirm a watch"))
     }
 
     fn watch(&self, connection: &Connection, prefix: &[u8]) -> Shared<oneshot::Receiver<i64>> {

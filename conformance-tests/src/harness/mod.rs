@@ -13,8 +13,9 @@ pub use self::target::Target;
 use crate::Fixture;
 use crate::subject::{Connect, Opened, boxed};
 
-/// Cases mostly sleep, so this does not depend on the number of cores.
-const CASES_AT_ONCE: usize = 32;
+/// Cases mostly sleep, so this does not depend on the number of cores. With more, a server on two
+/// busy cores falls behind by more than its slack.
+const CASES_AT_ONCE: usize = 20;
 
 /// The whole of a backend's test binary, which is built with `harness = false`.
 ///
