@@ -152,14 +152,17 @@ pub async fn run(config: &Config) -> Result<History> {
             play(schedule.next_episode(), servers.as_ref(), &mut workers).await?;
             working = recovers(&log, &terms).await && Moment::now() < end;
         }
+        // The register outlives the workers: one that lost it would drop its guards unrecorded,
+        // which reads as an overlap. The pause makes every run depend on that, not just slow ones.
+        for worker in &mut workers {
+            worker.kill().await?;
+            sleep(Duration::from_millis(100)).await;
+        }
         anyhow::Ok(())
     };
     tokio::select! {
         outcome = register => outcome?,
         outcome = episodes => outcome?,
-    }
-    for worker in &mut workers {
-        worker.kill().await?;
     }
     let mut records = std::mem::take(&mut *log.0.lock());
     records.sort_by_key(|record| record.at);
