@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, anyhow};
 use distlock_core::{DistLock, ErrorKind, Limits, Name};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 use url::form_urlencoded;
 
 use crate::case::Need;
@@ -31,6 +31,7 @@ pub(crate) struct Subject {
     pub(crate) fixture: Arc<dyn Fixture>,
     pub(crate) in_process: bool,
     abilities: OnceCell<Abilities>,
+    starting: Mutex<()>,
 }
 
 pub(crate) struct Abilities {
@@ -48,6 +49,7 @@ impl Subject {
             fixture,
             in_process,
             abilities: OnceCell::new(),
+            starting: Mutex::new(()),
         })
     }
 
@@ -71,6 +73,17 @@ impl Subject {
             })
         };
         self.abilities.get_or_try_init(probe).await
+    }
+
+    /// Lets one case start for each new connection that the store has answered. So cases start
+    /// more slowly as it falls behind, and short ones do not pile up on a slow machine.
+    pub(crate) async fn keep_pace(&self) -> Result<()> {
+        let _turn = self.starting.lock().await;
+        let url = self.fixture.url("pace").await?;
+        let store = (self.connect)(url).await.context("connecting")?;
+        // Only the time that this takes matters. Any error is left for the cases to find.
+        _ = tokio::time::timeout(store.limits().slack, store.inspect(&Name::new("probe")?)).await;
+        Ok(())
     }
 
     /// Why a case with these needs does not apply, if it does not.

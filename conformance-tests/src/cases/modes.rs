@@ -108,7 +108,12 @@ async fn permits_are_renewed_and_handed_on_one_by_one(cx: Context) -> Result<()>
     let mut held = try_join_all([&a, &a, &b].map(|actor| take(permit(actor)))).await?;
     sleep(2 * cx.ttl()).await;
     for _ in 0..3 {
-        busy(permit(&b)).await?;
+        let fourth = busy(permit(&b)).await;
+        // Tells a permit that lapsed from one too many.
+        for guard in &held {
+            guard.check().context("a permit was not kept")?;
+        }
+        fourth?;
         held.remove(0).release().await?;
         held.push(take(permit(&b)).await?);
     }

@@ -15,19 +15,21 @@ cases! {
 
 async fn many_holds_outlast_churn_and_a_blocked_runtime(cx: Context) -> Result<()> {
     let [a, b] = cx.actors().await?;
+    // Renewing this many is a load of its own, on top of the next heavy case's.
+    let ttl = 2 * cx.ttl();
     let turn = heavy_turn().await;
     let mut guards = Vec::new();
     for batch in 0..10 {
-        let locks = (0..20).map(|n| take(a.lock(format!("x{batch}-{n}")).ttl(cx.ttl())));
+        let locks = (0..20).map(|n| take(a.lock(format!("x{batch}-{n}")).ttl(ttl)));
         guards.extend(try_join_all(locks).await?);
     }
-    let churn_ends = Instant::now() + cx.ttl();
+    let churn_ends = Instant::now() + ttl / 2;
     while Instant::now() < churn_ends {
-        take(a.lock("churn").ttl(cx.ttl())).await?.release().await?;
+        take(a.lock("churn").ttl(ttl)).await?.release().await?;
         sleep(Duration::from_millis(20)).await;
     }
     drop(turn);
-    std::thread::sleep(2 * cx.ttl());
+    std::thread::sleep(2 * ttl);
     for guard in &guards {
         guard.check().context("a hold did not survive")?;
     }

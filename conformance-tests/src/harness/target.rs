@@ -170,6 +170,7 @@ impl Entry {
             None
         };
         let cx = Context::new(subject, namespace).await?;
+        cx.subject.keep_pace().await?;
         let mut outcome = contain(&cx, self.body).await;
         if self.disturbs {
             outcome = outcome.and(cx.fixture().heal().await.context("healing the servers"));

@@ -23,6 +23,10 @@ const STORES: [Store; 6] = [
 
 const SEED: u64 = 1;
 
+/// Runs mostly wait, so some can overlap. With all at once, servers on two busy cores take longer
+/// to answer than a lease lasts.
+const RUNS_AT_ONCE: usize = 4;
+
 fn main() -> ExitCode {
     let mut trials = checker::trials();
     for store in STORES {
@@ -34,10 +38,7 @@ fn main() -> ExitCode {
         trials.push(trial(format!("catches::{flaw}"), move || is_caught(flaw)));
     }
     let mut arguments = Arguments::from_args();
-    // The runs mostly wait, so they overlap however few cores there are.
-    arguments
-        .test_threads
-        .get_or_insert(STORES.len() + Flaw::ALL.len());
+    arguments.test_threads.get_or_insert(RUNS_AT_ONCE);
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
