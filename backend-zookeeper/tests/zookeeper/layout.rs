@@ -203,7 +203,9 @@ pub(crate) async fn listing_passes_the_reply_limit(
         let claims = claims.collect::<Result<Vec<_>>>()?;
         try_join_all(claims.iter().map(|claim| place(&*store, claim))).await?;
     }
-    assert_eq!(listed(&cx.client().await?).await?, names);
+    // The first page moves megabytes, and this case is about its size, not its speed.
+    let patient = Client::builder(cx.store().await?).timeout(LONG).build()?;
+    assert_eq!(listed(&patient).await?, names);
 
     let mut sessions = BTreeSet::new();
     for name in [&names[0], &names[3199]] {
