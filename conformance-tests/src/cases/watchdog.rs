@@ -23,7 +23,7 @@ async fn many_holds_outlast_churn_and_a_blocked_runtime(cx: Context) -> Result<(
         let locks = (0..20).map(|n| take(a.lock(format!("x{batch}-{n}")).ttl(ttl)));
         guards.extend(try_join_all(locks).await?);
     }
-    let churn_ends = Instant::now() + ttl / 2;
+    let churn_ends = Instant::now() + ttl;
     while Instant::now() < churn_ends {
         take(a.lock("churn").ttl(ttl)).await?.release().await?;
         sleep(Duration::from_millis(20)).await;
