@@ -41,7 +41,7 @@ pub(crate) enum Need {
     /// A store and a process set aside for tests: the case loads the one, or blocks or re-executes
     /// the other.
     Scratch,
-    /// The servers to itself: it would starve the cases beside it.
+    /// The machine to itself: it would starve the cases beside it, on any set-up.
     Alone,
     /// A store that outlives the processes that use it.
     Outside,

@@ -1,6 +1,7 @@
 //! Runs the cases as a test binary.
 
 pub(crate) mod child;
+mod company;
 mod target;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
+use self::company::Company;
 pub use self::target::Target;
 use crate::Fixture;
 use crate::subject::{Connect, Opened, boxed};
@@ -23,7 +25,7 @@ const CASES_AT_ONCE: usize = 20;
 #[must_use = "a suite does nothing until it is run"]
 pub struct Suite {
     connect: Connect,
-    trials: Vec<Trial>,
+    trials: Vec<(Company, Trial)>,
 }
 
 impl Suite {
@@ -45,9 +47,11 @@ impl Suite {
 
     /// Adds a test that needs no store.
     pub fn test(mut self, name: &str, test: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
-        self.trials.push(Trial::test(name, || {
+        let trial = Trial::test(name, || {
+            let _turn = Company::Any.turn();
             test().map_err(|error| format!("{error:#}").into())
-        }));
+        });
+        self.trials.push((Company::Any, trial));
         self
     }
 
@@ -55,13 +59,16 @@ impl Suite {
     ///
     /// Cases that kill a client re-execute the binary, and this call is where the child starts its
     /// work. So `main` must do nothing of consequence before it.
-    pub fn run(self) -> ExitCode {
+    pub fn run(mut self) -> ExitCode {
         if let Some(exit) = child::serve_if_asked(&self.connect) {
             return exit;
         }
         let mut arguments = Arguments::from_args();
         arguments.test_threads.get_or_insert(CASES_AT_ONCE);
-        libtest_mimic::run(&arguments, self.trials).exit_code()
+        // Last, so that the machine has to fall quiet only once.
+        (self.trials).sort_by_key(|(company, _)| *company == Company::None);
+        let trials = self.trials.into_iter().map(|(_, trial)| trial).collect();
+        libtest_mimic::run(&arguments, trials).exit_code()
     }
 }
 

@@ -9,6 +9,7 @@ use libtest_mimic::{Completion, Trial};
 use tokio::runtime::Builder;
 use tokio::sync::RwLock;
 
+use super::company::Company;
 use crate::case::{Case, Need};
 use crate::subject::{Connect, Subject, contain, random_word};
 use crate::{Context, Fixture, cases};
@@ -122,7 +123,7 @@ impl<F: Fixture + 'static> Target<F> {
         self
     }
 
-    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = Trial> {
+    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = (Company, Trial)> {
         let suite = cases::all().filter(|_| self.whole_suite).map(Entry::from);
         let mut entries: Vec<_> = suite.chain(self.own).collect();
         entries.sort_by_key(|entry| entry.disturbs);
@@ -130,23 +131,24 @@ impl<F: Fixture + 'static> Target<F> {
         let servers = Arc::new(RwLock::new(()));
         entries.into_iter().map(move |entry| {
             let (subject, servers) = (subject.clone(), servers.clone());
-            Trial::ignorable_test(format!("{}::{}", self.name, entry.name), move || {
-                let runtime = Builder::new_current_thread().enable_all().build()?;
-                let outcome = runtime.block_on(entry.run(subject.clone(), &servers));
-                // The fixture may go with the subject, and is free to block as it does.
-                drop((runtime, subject));
-                outcome.map_err(|error| format!("{error:#}").into())
-            })
+            let company = Company::for_needs(entry.needs);
+            let trial =
+                Trial::ignorable_test(format!("{}::{}", self.name, entry.name), move || {
+                    let _turn = company.turn();
+                    let runtime = Builder::new_current_thread().enable_all().build()?;
+                    let outcome = runtime.block_on(entry.run(subject.clone(), &servers));
+                    // The fixture may go with the subject, and is free to block as it does.
+                    drop((runtime, subject));
+                    outcome.map_err(|error| format!("{error:#}").into())
+                });
+            (company, trial)
         })
     }
 }
 
 impl From<&Case> for Entry {
     fn from(case: &Case) -> Self {
-        let disturbs = |need: &Need| match need {
-            Need::With(hook) => hook.disturbs_servers(),
-            need => *need == Need::Alone,
-        };
+        let disturbs = |need: &Need| matches!(need, Need::With(hook) if hook.disturbs_servers());
         Self {
             name: case.name(),
             needs: case.needs,
