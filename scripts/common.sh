@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What scripts/test and scripts/images share: messages, and getting a missing tool.
+# What the scripts share: messages, and getting a missing tool.
 
 say() { echo "${0##*/}: $*" >&2; }
 
@@ -27,6 +27,17 @@ need_command() { PATH=$PATH:/usr/sbin command -v "$1" >/dev/null || apt_install 
 
 # need_file FILE PACKAGE...
 need_file() { [[ -e $1 ]] || apt_install "${@:2}"; }
+
+need_compilers() {
+    command -v cargo >/dev/null || die "install Rust (https://rustup.rs)"
+    need_command cc gcc libc6-dev
+}
+
+# The etcd driver's build needs the well-known .proto files as well as the compiler.
+need_protoc() {
+    "${PROTOC:-protoc}" -o /dev/null google/protobuf/descriptor.proto 2>/dev/null ||
+        apt_install protobuf-compiler libprotobuf-dev
+}
 
 need_micromamba() {
     command -v micromamba >/dev/null ||
