@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use distlock_conformance::{Context, Fixture};
-use distlock_core::backend::{Release, Released, Renewal, Renewed};
+use distlock_core::backend::{Acquired, Release, Released, Renewal, Renewed};
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
+use redis::InfoDict;
 use tokio::time::{Instant, timeout};
 
 use crate::kit::{Admin, FAILOVER, LONG, SOON, claim, fails_as, granted, queue_up, until};
@@ -30,6 +31,36 @@ pub(crate) async fn an_unreplicated_grant_is_refused_and_undone(
     let release = Release::new(held, Duration::ZERO);
     assert_eq!(store.release(&release).await?, Released::Removed);
     Ok(())
+}
+
+/// `WAIT` blocks its connection, so two can be blocked at once only if neither is behind the other.
+pub(crate) async fn a_grant_that_waits_for_replicas_holds_up_no_renewal(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let admin = Admin::for_key(&testbed, "").await?;
+    let store = cx.open(&format!("{}&min_replicas=1", cx.url())).await?;
+    let (holder, newcomer) = (
+        claim("a", Mode::Exclusive, LONG)?,
+        claim("b", Mode::Exclusive, LONG)?,
+    );
+    let token = granted(cx.store().await?.acquire(&holder).await?)?;
+    let renewal = Renewal::new(holder, token, 1);
+    let keep_asking = async {
+        loop {
+            let (acquired, renewed) = tokio::join!(store.acquire(&newcomer), store.renew(&renewal));
+            fails_as(ErrorKind::Unavailable, acquired);
+            fails_as(ErrorKind::Unavailable, renewed);
+        }
+    };
+    let both_wait = async || {
+        let clients: InfoDict = admin.run(&["INFO", "clients"]).await?;
+        Ok(clients.get("blocked_clients") == Some(2))
+    };
+    tokio::select! {
+        seen = until("the grant and the renewal wait side by side", SOON, both_wait) => seen,
+        never = keep_asking => never,
+    }
 }
 
 pub(crate) async fn a_deposed_primary_cannot_renew_or_hand_over(
@@ -85,6 +116,25 @@ pub(crate) async fn grants_wait_out_the_restart_grace(
         .await?;
     let _guard = briefly.lock("awaited").wait(GRACE + SOON).acquire().await?;
     assert!(before_restart.elapsed() >= GRACE);
+    Ok(())
+}
+
+/// On a server that syncs every write. It is killed without the snapshot that a restart takes.
+pub(crate) async fn a_synced_log_keeps_a_hold_through_a_crash(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let lease = 10 * LONG;
+    let holder = claim("a", Mode::Exclusive, lease)?;
+    let token = granted(cx.store().await?.acquire(&holder).await?)?;
+    testbed.kill(0).await?;
+    testbed.heal().await?;
+
+    let store = cx.store().await?;
+    let rival = claim("a", Mode::Exclusive, lease)?.with_queueing(false);
+    assert!(matches!(store.acquire(&rival).await?, Acquired::Busy));
+    let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed, Renewed::ValidFor(lease));
     Ok(())
 }
 

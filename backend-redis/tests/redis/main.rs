@@ -59,9 +59,17 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         urls::the_wrong_topology_is_named,
     );
     with!(target, disturbing_case:
+        durability::a_grant_that_waits_for_replicas_holds_up_no_renewal,
         durability::grants_wait_out_the_restart_grace,
         durability::a_full_server_still_renews_and_releases,
         durability::unsafe_settings_are_warned_of,
+    )
+}
+
+fn synced(setup: Setup) -> Target<Testbed> {
+    let testbed = Testbed::new(setup).with_args(["--appendonly", "yes", "--appendfsync", "always"]);
+    with!(Target::new(format!("{setup}-synced"), testbed).own_cases_only(), disturbing_case:
+        durability::a_synced_log_keeps_a_hold_through_a_crash,
     )
 }
 
@@ -96,6 +104,8 @@ fn main() -> ExitCode {
     )
     .target(single_server(Setup::Redis))
     .target(single_server(Setup::Valkey))
+    .target(synced(Setup::Redis))
+    .target(synced(Setup::Valkey))
     .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
     .target(sentinel())
     .target(cluster())
