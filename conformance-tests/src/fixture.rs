@@ -29,6 +29,12 @@ pub trait Fixture: Send + Sync {
         true
     }
 
+    /// Whether tokens go on rising after [`lose_data`](Self::lose_data), as those that follow a
+    /// clock do. Starts nothing.
+    fn tokens_outlive_the_data(&self) -> bool {
+        false
+    }
+
     /// A new route to the store, with a proxy of its own in front of every endpoint.
     async fn link(&self, _namespace: &str) -> Result<Link> {
         not_offered(Hook::Link)

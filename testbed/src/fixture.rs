@@ -32,6 +32,10 @@ impl Fixture for Testbed {
         self.setup().keeps_acknowledged_writes()
     }
 
+    fn tokens_outlive_the_data(&self) -> bool {
+        self.setup().tokens_follow_the_clock()
+    }
+
     async fn link(&self, namespace: &str) -> Result<Link> {
         let mut address = self.address().await?;
         let (announced, prefixes) = self.deployment().await?.store.announced();

@@ -132,6 +132,10 @@ impl Setup {
     pub(crate) fn keeps_acknowledged_writes(self) -> bool {
         !matches!(self.product(), Product::Redis | Product::Valkey)
     }
+
+    pub(crate) fn tokens_follow_the_clock(self) -> bool {
+        !matches!(self.product(), Product::Etcd | Product::Zookeeper)
+    }
 }
 
 impl fmt::Display for Setup {

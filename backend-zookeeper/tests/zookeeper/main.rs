@@ -43,7 +43,7 @@ fn main() -> ExitCode {
         urls::a_connector_can_replace_the_url,
     );
     // It moves megabytes, and so would starve the short leases of other cases.
-    let single = single.disturbing_case(
+    let single = single.lone_case(
         "layout::listing_passes_the_reply_limit",
         layout::listing_passes_the_reply_limit,
     );

@@ -125,5 +125,8 @@ async fn a_holder_is_told_when_the_data_is_lost(cx: Context) -> Result<()> {
         persist(async || guard.renew().await).await?,
     )?;
     let again = persist(async || a.lock("x").acquire().await).await??;
+    if cx.fixture().tokens_outlive_the_data() {
+        rises(guard.token(), again.token())?;
+    }
     still_holds(&again).await
 }

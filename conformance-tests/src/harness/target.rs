@@ -66,7 +66,7 @@ impl<F: Fixture + 'static> Target<F> {
         name: &str,
         case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
     ) -> Self {
-        self.add(name, false, case)
+        self.add(name, &[], false, case)
     }
 
     /// Adds a case that has the servers to itself, and is followed by [`Fixture::heal`].
@@ -75,7 +75,16 @@ impl<F: Fixture + 'static> Target<F> {
         name: &str,
         case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
     ) -> Self {
-        self.add(name, true, case)
+        self.add(name, &[], true, case)
+    }
+
+    /// Adds a case whose load would starve the others. It runs last, with the machine to itself.
+    pub fn lone_case<R: Future<Output = Result<()>> + 'static>(
+        self,
+        name: &str,
+        case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
+    ) -> Self {
+        self.add(name, &[Need::Alone], false, case)
     }
 
     /// For a store that is [broken](crate::broken) on purpose: adds `fails::CASE`, which passes
@@ -109,6 +118,7 @@ impl<F: Fixture + 'static> Target<F> {
     fn add<R: Future<Output = Result<()>> + 'static>(
         mut self,
         name: &str,
+        needs: &'static [Need],
         disturbs: bool,
         case: impl FnOnce(Context, Arc<F>) -> R + Send + 'static,
     ) -> Self {
@@ -116,7 +126,7 @@ impl<F: Fixture + 'static> Target<F> {
         let body: Body = Box::new(|cx| Box::pin(case(cx, fixture)));
         self.own.push(Entry {
             name: name.to_owned(),
-            needs: &[],
+            needs,
             disturbs,
             body,
         });
