@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::{Acquired, Grant, Place, holders};
+use distlock_core::backend::{Acquired, Grant, Place, Priority, holders};
 use distlock_core::{Mode, Result, Token};
 use etcd_client::{TxnOp, TxnOpResponse};
 
@@ -111,6 +111,7 @@ impl Attempt<'_> {
                 key: entry.key.clone(),
                 op: self.own.behind(&[entry.into()], delete),
                 may_create: false,
+                priority: Priority::Other,
             };
             self.write_and_read(deletion).await?;
             return Box::pin(self.run()).await;
@@ -161,6 +162,10 @@ impl Attempt<'_> {
         Write {
             key: self.own.key.clone(),
             may_create: create.is_some(),
+            priority: match create {
+                Some(_) => Priority::Other,
+                None => Priority::Renewal,
+            },
             op: match create {
                 Some(create) => self.own.create_or_extend(create, lease),
                 None => self.own.extend(lease),

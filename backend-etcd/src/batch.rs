@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use distlock_core::backend::{Carrier, async_trait};
+use distlock_core::backend::{Carrier, Priority, async_trait};
 use distlock_core::{ErrorKind, Result};
 use etcd_client::{GetOptions, KvClient, Txn, TxnOp, TxnOpResponse};
 use futures_util::future::join_all;
@@ -26,6 +26,7 @@ pub(crate) struct Write {
     pub(crate) key: Vec<u8>,
     pub(crate) op: TxnOp,
     pub(crate) may_create: bool,
+    pub(crate) priority: Priority,
 }
 
 pub(crate) struct Reply {
@@ -45,6 +46,10 @@ enum Step<'a> {
 impl Carrier for Transactions {
     type Request = Request;
     type Reply = Result<Reply>;
+
+    fn priority(&self, request: &Request) -> Priority {
+        (request.write.as_ref()).map_or(Priority::Other, |write| write.priority)
+    }
 
     async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
         let (apart, together) = sort_writes(&batch);

@@ -5,7 +5,7 @@ use std::io;
 
 use distlock_core::{Error, ErrorKind};
 use etcd_client::Error as DriverError;
-use tonic::{Code, Status};
+use tonic::{Code, ConnectError, Status};
 
 const STALE_LOGIN: &str = "revision of auth store is old";
 
@@ -20,7 +20,14 @@ pub(crate) fn from_driver(error: DriverError) -> Error {
         }
         _ => (ErrorKind::Unavailable, error.to_string()),
     };
-    Error::new(kind, message).with_source(error)
+    let never_connected = matches!(&error, DriverError::GRpcStatus(status)
+        if causes(status).any(|cause| cause.is::<ConnectError>()));
+    let error = Error::new(kind, message).with_source(error);
+    if never_connected {
+        error.unsent()
+    } else {
+        error
+    }
 }
 
 /// For a reply that does not have the shape of its request.
@@ -34,9 +41,13 @@ pub(crate) fn is_stale_login(error: &Error) -> bool {
     matches!(cause, Some(DriverError::GRpcStatus(status)) if status.message().ends_with(STALE_LOGIN))
 }
 
+fn causes(status: &Status) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+    std::iter::successors(status.source(), |&cause| cause.source())
+}
+
 /// Invalid data is how rustls reports a certificate that either side refused.
 fn is_refused_certificate(status: &Status) -> bool {
-    std::iter::successors(status.source(), |&cause| cause.source())
+    causes(status)
         .filter_map(|cause| cause.downcast_ref::<io::Error>())
         .any(|cause| cause.kind() == io::ErrorKind::InvalidData)
 }

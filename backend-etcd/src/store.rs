@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Progress, Redial, Release, Released, Renewal, Renewed, Scope, StoreUrl,
-    async_trait,
+    Acquired, Claim, Page, Priority, Progress, Redial, Release, Released, Renewal, Renewed, Scope,
+    StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
@@ -121,7 +121,7 @@ impl EtcdStore {
         };
         let exchange = self.progress.track(async {
             loop {
-                let connection = self.connection.get(dial).await?;
+                let connection = self.connection.get(dial).await.map_err(Error::unsent)?;
                 match work(connection.clone()).await {
                     Err(error) if is_stale_login(&error) => self.connection.discard(&connection),
                     Err(error) if error.kind() == ErrorKind::Unavailable => {
@@ -153,11 +153,17 @@ impl EtcdStore {
 }
 
 /// Changes a claim that is stored, and says whether it was found.
-async fn change(connection: &Connection, op: TxnOp, own: ClaimKey<'_>) -> Result<bool> {
+async fn change(
+    connection: &Connection,
+    op: TxnOp,
+    own: ClaimKey<'_>,
+    priority: Priority,
+) -> Result<bool> {
     let write = Write {
         key: own.key,
         op,
         may_create: false,
+        priority,
     };
     match connection.write(own.prefix, write).await? {
         TxnOpResponse::Txn(txn) => Ok(txn.succeeded()),
@@ -198,7 +204,13 @@ impl DistLock for EtcdStore {
             let term = Term::renewing(claim, claim.lease());
             let lease = self.leases.get(&connection, term, start).await?;
             let own = self.key_of(claim);
-            let found = change(&connection, own.renew(renewal, lease), own).await?;
+            let found = change(
+                &connection,
+                own.renew(renewal, lease),
+                own,
+                Priority::Renewal,
+            )
+            .await?;
             self.seats.after_answer(claim, Found::NoNews);
             Ok(match found {
                 true => Renewed::ValidFor(lease.left_at(start)),
@@ -218,7 +230,7 @@ impl DistLock for EtcdStore {
                 let term = Term::whole(release.keep_for);
                 own.release_later(self.leases.get(&connection, term, start).await?)
             };
-            let was_stored = change(&connection, op, own).await?;
+            let was_stored = change(&connection, op, own, Priority::Release).await?;
             let found = match was_stored && !release.keep_for.is_zero() {
                 true => Found::NoNews,
                 false => Found::Nothing,

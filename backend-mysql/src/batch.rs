@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, Progress, async_trait};
+use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, Priority, Progress, async_trait};
 use distlock_core::{Error, Name, Result};
 use parking_lot::Mutex;
 use sqlx::mysql::MySqlRow;
@@ -180,11 +180,19 @@ impl Carrier for Courier {
     async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
         self.progress.track(self.run(jobs)).await
     }
+
+    fn priority(&self, job: &Job) -> Priority {
+        match job.step {
+            Some(Step::Change { .. }) => Priority::Renewal,
+            Some(Step::Remove { .. }) => Priority::Release,
+            _ => Priority::Other,
+        }
+    }
 }
 
 impl Courier {
     async fn run(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
-        let mut connection = self.connection().await?;
+        let mut connection = self.connection().await.map_err(Error::unsent)?;
         let mut to_ring = Vec::new();
         for _ in 0..MAX_TRIES {
             let (packet, plan) = self.plan(&jobs, &mut to_ring);

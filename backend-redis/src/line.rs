@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Batcher, Carrier, Claim, Doorbell, Doorbells, Progress, Redial, async_trait,
+    Batcher, Carrier, Claim, Doorbell, Doorbells, Priority, Progress, Redial, async_trait,
 };
 use distlock_core::{Error, Result};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::connection::{Address, Connection, query};
 use crate::error::from_driver;
 use crate::options::Options;
-use crate::script::{self, Request};
+use crate::script::{self, Request, Verb};
 
 /// With two batches under way, the server works on one while the client prepares the other.
 const LANES: usize = 2;
@@ -100,6 +100,14 @@ impl Carrier for Courier {
     async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
         self.progress.track(self.run(&batch)).await
     }
+
+    fn priority(&self, request: &Request) -> Priority {
+        match request.verb {
+            Verb::Renew(_) => Priority::Renewal,
+            Verb::Release { .. } => Priority::Release,
+            Verb::Acquire(_) | Verb::Inspect => Priority::Other,
+        }
+    }
 }
 
 impl Courier {
@@ -124,7 +132,7 @@ impl Courier {
 
     /// Sends again only calls that the server has refused to start.
     async fn run(&self, batch: &[Request]) -> Result<Vec<Result<Reply>>> {
-        let connection = self.connection().await?;
+        let connection = self.connection().await.map_err(Error::unsent)?;
         let mut values = vec![Value::Nil; batch.len()];
         let mut calls = self.group(batch);
         let (mut is_replicated, mut has_loaded) = (false, false);

@@ -3,11 +3,10 @@
 //! On a caller's runtime, a task that blocked in the middle of a transaction would keep the watchdog
 //! and every other process out of the file.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use distlock_core::backend::Doorbells;
+use distlock_core::backend::{Backlog, Doorbells, Priority};
 use distlock_core::{Error, Result};
 use parking_lot::Mutex;
 use sqlx::sqlite::SqliteConnectOptions;
@@ -21,7 +20,7 @@ use crate::error::Failure;
 /// Small enough that other processes never wait long for their turn.
 const MAX_BATCH: usize = 256;
 
-type Inbox = Mutex<VecDeque<(Request, oneshot::Sender<Result<Reply>>)>>;
+type Inbox = Mutex<Backlog<Request, Result<Reply>>>;
 
 /// The handle of the thread, which ends when this is dropped.
 pub(crate) struct Writer {
@@ -63,13 +62,12 @@ impl Writer {
 
     /// If cancelled before its batch begins, the request is not written.
     pub(crate) async fn submit(&self, request: Request) -> Result<Reply> {
-        let (reply_to, reply) = oneshot::channel();
-        {
-            let mut inbox = self.inbox.lock();
-            // While the file is stalled, requests that were given up must not pile up.
-            while (inbox.pop_front_if(|(_, caller)| caller.is_closed())).is_some() {}
-            inbox.push_back((request, reply_to));
-        }
+        let priority = match request {
+            Request::Renew(_) => Priority::Renewal,
+            Request::Release(_) | Request::Evict(..) => Priority::Release,
+            Request::Acquire(_) => Priority::Other,
+        };
+        let reply = self.inbox.lock().push(priority, request);
         _ = self.wake.try_send(());
         reply.await.map_err(ended)?
     }
@@ -90,15 +88,9 @@ struct Worker {
 impl Worker {
     async fn empty_inbox(&mut self) {
         loop {
-            let (requests, callers): (Vec<_>, Vec<_>) = {
-                let mut inbox = self.inbox.lock();
-                std::iter::from_fn(|| inbox.pop_front())
-                    .filter(|(_, caller)| !caller.is_closed())
-                    .take(MAX_BATCH)
-                    .unzip()
-            };
+            let (requests, callers) = self.inbox.lock().take_batch(MAX_BATCH);
             if requests.is_empty() {
-                return self.inbox.lock().shrink_to(MAX_BATCH);
+                return;
             }
             let given_up = || callers.iter().all(oneshot::Sender::is_closed);
             match self.write(&requests, given_up).await {

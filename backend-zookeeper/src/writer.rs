@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use distlock_core::Result;
-use distlock_core::backend::{Batcher, Carrier, async_trait};
+use distlock_core::backend::{Batcher, Carrier, Priority, async_trait};
 use futures_util::future::join_all;
 use zookeeper_client::{
     Acls, Client, CreateMode, Error as ZkError, MultiWriteError, MultiWriteResult, MultiWriter,
@@ -137,6 +137,14 @@ impl Writer {
 impl Carrier for Writer {
     type Request = Write;
     type Reply = ZkResult<Written>;
+
+    fn priority(&self, write: &Write) -> Priority {
+        match write {
+            Write::Update { .. } => Priority::Renewal,
+            Write::DeleteClaim(_) => Priority::Release,
+            _ => Priority::Other,
+        }
+    }
 
     async fn carry(&self, batch: Vec<Write>) -> Result<Vec<Self::Reply>> {
         Ok(match self.commit(&batch).await.map_err(ZkError::from) {

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Name;
-
 /// A result whose error is distlock's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,7 +14,7 @@ pub enum ErrorKind {
     TimedOut,
     /// The lock is no longer held.
     Lost,
-    /// The store did not answer, or cannot serve now. A later try may work.
+    /// The store did not answer or cannot serve now, or the client is overloaded. A later try may work.
     Unavailable,
     /// The store refused the credentials, or they lack a right.
     Denied,
@@ -54,7 +52,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    name: Option<Name>,
+    name: Option<String>,
+    unsent: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -65,6 +64,7 @@ impl Error {
             kind,
             message: message.into(),
             name: None,
+            unsent: false,
             source: None,
         }))
     }
@@ -99,8 +99,22 @@ impl Error {
         self
     }
 
-    pub(crate) fn about(mut self, name: &Name) -> Self {
-        self.0.name = Some(name.clone());
+    /// Records that the request surely did not reach the store, as when no connection could be made.
+    ///
+    /// If a release that failed so is sent again and finds the claim gone, the client knows that the
+    /// lock was lost.
+    #[must_use]
+    pub fn unsent(mut self) -> Self {
+        self.0.unsent = true;
+        self
+    }
+
+    pub(crate) fn is_unsent(&self) -> bool {
+        self.0.unsent
+    }
+
+    pub(crate) fn about(mut self, name: &str) -> Self {
+        self.0.name = Some(name.to_owned());
         self
     }
 
@@ -154,6 +168,66 @@ impl RunError {
 impl From<RunError> for Error {
     fn from(error: RunError) -> Self {
         let (RunError::NotAcquired(error) | RunError::Interrupted(error)) = error;
+        error
+    }
+}
+
+/// Why [`Lock::run_checked`](crate::Lock::run_checked) cannot vouch for its work.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum CheckedRunError<T> {
+    /// The work never started.
+    #[error(transparent)]
+    NotAcquired(Error),
+    /// The lock was lost, and the work was dropped at an `.await`.
+    #[error(transparent)]
+    Interrupted(Error),
+    /// The work finished, but the lock was lost before its release, so another holder may have
+    /// worked at the same time.
+    #[error("{error}")]
+    Lost {
+        /// What the work returned.
+        value: T,
+        /// How the lock was lost.
+        error: Error,
+    },
+}
+
+impl<T> CheckedRunError<T> {
+    /// The kind of the error inside.
+    pub fn kind(&self) -> ErrorKind {
+        let (Self::NotAcquired(error) | Self::Interrupted(error) | Self::Lost { error, .. }) = self;
+        error.kind()
+    }
+}
+
+/// Leaves the value out, so that this is an error whatever the work returns.
+impl<T> fmt::Debug for CheckedRunError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotAcquired(error) => f.debug_tuple("NotAcquired").field(error).finish(),
+            Self::Interrupted(error) => f.debug_tuple("Interrupted").field(error).finish(),
+            Self::Lost { error, .. } => f
+                .debug_struct("Lost")
+                .field("error", error)
+                .finish_non_exhaustive(),
+        }
+    }
+}
+
+impl<T> From<RunError> for CheckedRunError<T> {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::NotAcquired(error) => Self::NotAcquired(error),
+            RunError::Interrupted(error) => Self::Interrupted(error),
+        }
+    }
+}
+
+impl<T> From<CheckedRunError<T>> for Error {
+    fn from(error: CheckedRunError<T>) -> Self {
+        use CheckedRunError::{Interrupted, Lost, NotAcquired};
+        let (NotAcquired(error) | Interrupted(error) | Lost { error, .. }) = error;
         error
     }
 }

@@ -16,7 +16,7 @@ mod token;
 
 pub use crate::backend::{DistLock, Limits};
 pub use crate::client::{Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Watchdog};
-pub use crate::error::{Error, ErrorKind, Result, RunError};
+pub use crate::error::{CheckedRunError, Error, ErrorKind, Result, RunError};
 pub use crate::memory::MemoryStore;
 pub use crate::mode::Mode;
 pub use crate::name::Name;

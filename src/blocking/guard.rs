@@ -30,6 +30,17 @@ impl Guard {
         self.hold.clone()
     }
 
+    /// Gives a [`Hold`], which does not keep the lock. A guard itself cannot be cloned.
+    #[deprecated(note = "this gives a `Hold`, which does not keep the lock: \
+        call `hold()` if that is meant, or share the guard in an `Arc`")]
+    #[allow(
+        clippy::should_implement_trait,
+        reason = "it shadows `Hold::clone` in order to warn"
+    )]
+    pub fn clone(&self) -> Hold {
+        self.hold()
+    }
+
     /// Releases the lock, and waits until the store has done so. Fails if the lock was lost before.
     pub fn release(self) -> Result<()> {
         self.hold.driver.block_on(self.guard.release())

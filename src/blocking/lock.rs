@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Driver, Guard, Hold};
-use crate::Result;
+use crate::{CheckedRunError, ErrorKind, Result};
 
 /// Someone who may take a lock again while holding it: see [`crate::Owner`].
 #[derive(Clone, Debug)]
@@ -112,10 +112,25 @@ impl Lock {
         Ok(guard.map(|guard| Guard::new(guard, self.driver)))
     }
 
-    /// Waits for the lock, does the work, and releases the lock. An error means it never started.
+    /// Waits for the lock, does the work, and releases the lock. `Ok` means that no loss was seen,
+    /// from the grant to the release.
     ///
-    /// A thread cannot be stopped from outside, so long work should call [`Hold::check`] as it goes.
-    /// The value is returned even if the release fails.
+    /// A thread cannot be stopped from outside, so the work is never interrupted, and long work
+    /// should call [`Hold::check`] as it goes. If the lock was lost meanwhile, the error has the
+    /// work's value. A release that cannot reach the store is no error: it goes on in the background.
+    pub fn run_checked<T>(self, work: impl FnOnce(&Hold) -> T) -> Result<T, CheckedRunError<T>> {
+        let guard = self.acquire().map_err(CheckedRunError::NotAcquired)?;
+        let value = work(&guard);
+        match guard.release() {
+            Err(error) if error.kind() == ErrorKind::Lost => {
+                Err(CheckedRunError::Lost { value, error })
+            }
+            _ => Ok(value),
+        }
+    }
+
+    /// Like [`run_checked`](Self::run_checked), but finished work gives `Ok` even if the lock was
+    /// lost. An error means that the work never started.
     pub fn run<T>(self, work: impl FnOnce(&Hold) -> T) -> Result<T> {
         let guard = self.acquire()?;
         let value = work(&guard);

@@ -49,7 +49,7 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
         return Err(job::cannot_start(&args.job[0], &command.exec()));
     };
 
-    let timing = Timing::new(args, client.limits()).fitted_to(&guard, args.at_most);
+    let timing = Timing::new(args, client.limits()).fitted_to(&guard);
     let ended = tokio::select! {
         ended = watch::watch(command, &guard, timing, signals) => ended,
         never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},

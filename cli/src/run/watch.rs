@@ -23,6 +23,8 @@ pub(super) struct Timing {
     pub(super) lease: Duration,
     /// The time between TERM and KILL.
     pub(super) grace: Duration,
+    /// How long the job may run before TERM.
+    at_most: Option<Duration>,
 }
 
 impl Timing {
@@ -35,13 +37,16 @@ impl Timing {
         Self {
             lease,
             grace: (lease / 6).min(Duration::from_secs(5)),
+            at_most: args.at_most,
         }
     }
 
     /// A store may grant far less than the lease, and the grace must fit between its renewals.
-    pub(super) fn fitted_to(self, hold: &Hold, at_most: Option<Duration>) -> Self {
+    pub(super) fn fitted_to(self, hold: &Hold) -> Self {
         let validity = hold.valid_for();
-        if at_most.is_some_and(|at_most| at_most <= validity) {
+        let covers_whole_job =
+            |at_most: Duration| at_most.saturating_add(self.grace * 9 / 10) <= validity;
+        if self.at_most.is_some_and(covers_whole_job) {
             return self;
         }
         let grace = self.grace.min(validity / 3).max(4 * LOOK_AGAIN);
@@ -53,6 +58,8 @@ struct Watch<'a> {
     hold: &'a Hold,
     grace: Duration,
     supervisor: Supervisor,
+    /// When `--at-most` is up.
+    time_up_at: Duration,
     kill_at: Duration,
     interrupted: bool,
 }
@@ -69,6 +76,7 @@ pub(super) async fn watch(
         hold,
         grace: timing.grace,
         supervisor,
+        time_up_at: now().saturating_add(timing.at_most.unwrap_or(Duration::MAX)),
         kill_at: Duration::ZERO,
         interrupted: false,
     };
@@ -126,10 +134,8 @@ impl Watch<'_> {
             _ if self.interrupted => self.kill_at,
             _ => now + left,
         };
-        match self
-            .supervisor
-            .order(self.kill_at.saturating_sub(self.grace), self.kill_at)
-        {
+        let term_at = self.kill_at.saturating_sub(self.grace).min(self.time_up_at);
+        match self.supervisor.order(term_at, self.kill_at) {
             true => Ok(()),
             false => Err(Failure::new(
                 SYSTEM,

@@ -107,7 +107,7 @@ async fn a_small_pool_serves_a_holder_and_fifty_waiters(cx: Context) -> Result<(
     let guard = take(a.lock("x").ttl(cx.ttl())).await?;
     let turns = try_join_all((0..50).map(|_| a.lock("x").run(async |_| ())));
     let hold_on = async {
-        a.has_queued(50).await?;
+        a.has_queued(MAX_WAITING_IN_STORE).await?;
         sleep(2 * cx.ttl()).await;
         take_by(cx.soon(), a.lock("other")).await?.release().await?;
         anyhow::Ok(guard.release().await?)

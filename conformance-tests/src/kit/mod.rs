@@ -29,6 +29,9 @@ pub(crate) use crate::case::cases;
 /// Longer than any case takes.
 pub(crate) const LONG: Duration = Duration::from_secs(30);
 
+/// How many of one client's waiters on a name are in the store. The rest wait in the client.
+pub(crate) const MAX_WAITING_IN_STORE: usize = 32;
+
 /// Time for something that must not happen to show itself. Nothing relies on its being enough.
 pub(crate) async fn linger() {
     sleep(Duration::from_millis(300)).await;

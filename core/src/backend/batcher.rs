@@ -1,6 +1,5 @@
 //! Lets requests that wait at the same moment travel together.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+use super::{Backlog, Priority};
 use crate::{Error, Result};
 
 /// Takes a batch of requests to the store in one exchange.
@@ -21,6 +21,11 @@ pub trait Carrier: Send + Sync + 'static {
 
     /// Returns a reply for each request, in the same order, or one error for them all.
     async fn carry(&self, batch: Vec<Self::Request>) -> Result<Vec<Self::Reply>>;
+
+    /// Which requests leave first when more wait than fit in a batch. By default, the oldest.
+    fn priority(&self, _request: &Self::Request) -> Priority {
+        Priority::Other
+    }
 }
 
 /// Sends a lone request at once, and gathers those that arrive while the lanes are busy.
@@ -40,7 +45,7 @@ struct Shared<C: Carrier> {
 }
 
 struct State<C: Carrier> {
-    waiting: VecDeque<(C::Request, ReplyTo<C>)>,
+    waiting: Backlog<C::Request, Result<C::Reply>>,
     busy_lanes: usize,
     /// The busy lanes that have had their replies, and are about to take another batch.
     returning_lanes: usize,
@@ -50,7 +55,7 @@ struct State<C: Carrier> {
 impl<C: Carrier> State<C> {
     fn after(aborts: u64) -> Self {
         Self {
-            waiting: VecDeque::new(),
+            waiting: Backlog::default(),
             busy_lanes: 0,
             returning_lanes: 0,
             aborts,
@@ -84,8 +89,8 @@ impl<C: Carrier> Batcher<C> {
 
     /// Sends a request and waits for its reply. If cancelled before its batch leaves, it is not sent.
     pub async fn submit(&self, request: C::Request) -> Result<C::Reply> {
-        let (reply_to, reply) = oneshot::channel();
-        if let Some(lane) = self.enqueue(request, reply_to) {
+        let (reply, new_lane) = self.enqueue(request);
+        if let Some(lane) = new_lane {
             let mut tasks = self.tasks.lock();
             while tasks.try_join_next().is_some() {}
             tasks.spawn(lane.run());
@@ -103,20 +108,25 @@ impl<C: Carrier> Batcher<C> {
         *state = State::after(state.aborts + 1);
     }
 
-    fn enqueue(&self, request: C::Request, reply_to: ReplyTo<C>) -> Option<Lane<C>> {
+    fn enqueue(
+        &self,
+        request: C::Request,
+    ) -> (oneshot::Receiver<Result<C::Reply>>, Option<Lane<C>>) {
+        let priority = self.shared.carrier.priority(&request);
         let mut state = self.shared.state.lock();
-        let (ahead, max_batch) = (state.waiting.len(), self.shared.max_batch);
+        let reply = state.waiting.push(priority, request);
+        let (ahead, max_batch) = (state.waiting.len() - 1, self.shared.max_batch);
         let needs_lane =
             ahead.is_multiple_of(max_batch) && ahead >= state.returning_lanes * max_batch;
-        state.waiting.push_back((request, reply_to));
-        (needs_lane && state.busy_lanes < self.lanes).then(|| {
+        let new_lane = (needs_lane && state.busy_lanes < self.lanes).then(|| {
             state.busy_lanes += 1;
             Lane {
                 shared: self.shared.clone(),
                 opened_after: Some(state.aborts),
                 returning: false,
             }
-        })
+        });
+        (reply, new_lane)
     }
 }
 
@@ -170,12 +180,8 @@ impl<C: Carrier> Lane<C> {
             return None;
         }
         state.returning_lanes -= usize::from(std::mem::take(&mut self.returning));
-        let (batch, callers): (Vec<_>, Vec<_>) = std::iter::from_fn(|| state.waiting.pop_front())
-            .filter(|(_, caller)| !caller.is_closed())
-            .take(self.shared.max_batch)
-            .unzip();
+        let (batch, callers) = state.waiting.take_batch(self.shared.max_batch);
         if batch.is_empty() {
-            state.waiting.shrink_to(self.shared.max_batch);
             state.busy_lanes -= 1;
             self.opened_after = None;
             return None;
@@ -191,7 +197,7 @@ impl<C: Carrier> Drop for Lane<C> {
             // Its runtime is gone: those who counted on this lane must ask again.
             state.busy_lanes -= 1;
             state.returning_lanes -= usize::from(self.returning);
-            state.waiting.clear();
+            state.waiting = Backlog::default();
         }
     }
 }

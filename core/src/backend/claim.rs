@@ -105,6 +105,17 @@ impl Claim {
         self
     }
 
+    /// Sets [`lease`](Self::lease). The client does so for a renewal that needs less time, or more,
+    /// than the claim was made with.
+    #[must_use]
+    pub fn with_lease(mut self, lease: Duration) -> Self {
+        // Most renewals change nothing, and need no copy.
+        if lease != self.lease() {
+            Arc::make_mut(&mut self.0).lease = lease;
+        }
+        self
+    }
+
     /// Sets [`queues`](Self::queues).
     #[must_use]
     pub fn with_queueing(mut self, queues: bool) -> Self {

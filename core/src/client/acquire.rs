@@ -1,17 +1,27 @@
-//! Takes a set of names, all or none.
+//! Takes a set of names, all or none, waiting for each in turn.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::engine::Engine;
-use super::owner::{Owner, Seat};
-use super::share::Share;
-use super::stake::Stake;
-use super::terms::Terms;
-use super::turn::{self, LAST_REQUEST, Turn, Wait};
+use super::admission::{Class, no_answer, too_many_locks};
+use super::claim_state::{Event, Phase};
+use super::claims::Entry;
+use super::local_queue::{LocalQueue, PlaceInStore};
+use super::options::Terms;
+use super::owner::{Owner, OwnerSlot};
+use super::requests::Answer;
+use super::shared::{ClaimRef, Shared};
+use super::timing::{Backoff, jittered};
+use super::wait::{LAST_REQUEST, Wait};
+use crate::backend::{Acquired, Claim, Grant, Place, Release, Wake};
 use crate::{Error, ErrorKind, Mode, Name, Result, Token};
+
+/// An answer this recent shows that the store is up.
+const RECENT: Duration = Duration::from_millis(250);
 
 pub(super) enum Outcome {
     /// In the order in which the caller listed the names.
@@ -20,16 +30,17 @@ pub(super) enum Outcome {
 }
 
 pub(super) struct Taken {
-    pub(super) share: Share,
+    pub(super) claim: ClaimRef,
     pub(super) token: Token,
+    /// Where the caller listed the name.
     position: usize,
     reentered: bool,
     /// Keeps the owner's other acquisitions of this name out until all the names are held.
-    seat: Option<Seat>,
+    owner_slot: Option<OwnerSlot>,
 }
 
 pub(super) struct Acquisition<'a> {
-    pub(super) engine: &'a Arc<Engine>,
+    pub(super) shared: &'a Arc<Shared>,
     pub(super) owner: Option<&'a Owner>,
     pub(super) terms: Terms,
     pub(super) wait: Wait,
@@ -47,7 +58,7 @@ impl Acquisition<'_> {
             {
                 Some(one) => taken.push(one),
                 None => {
-                    join_all(taken.into_iter().map(|one| one.share.release(LAST_REQUEST))).await;
+                    join_all(taken.into_iter().map(|one| one.claim.release(LAST_REQUEST))).await;
                     return Ok(Outcome::Busy(name.clone()));
                 }
             }
@@ -57,119 +68,315 @@ impl Acquisition<'_> {
         Ok(Outcome::Held(taken))
     }
 
+    /// `None` if the name is still busy when the wait ends.
     async fn take(&self, position: usize, name: &Name, is_last: bool) -> Result<Option<Taken>> {
-        let engine = self.engine;
-        let mut seat = None;
-        if let Some(owner) = self.owner {
-            let Some(free_seat) = self.wait_for_seat(owner, name).await else {
-                // The owner's other acquisition may be held up by an outage, not by a holder.
-                withdraw(self.new_claim(name)?).await?;
-                return Ok(None);
-            };
-            if let Some(share) = self.enter(free_seat.upgrade())? {
-                drop(free_seat);
-                self.renew(&share.stake).await?;
-                let token = share.stake.renewal()?.token.raised_by(engine.token_base)?;
-                return Ok(Some(Taken {
-                    share,
-                    token,
-                    position,
-                    reentered: true,
-                    seat: None,
-                }));
-            }
-            seat = Some(free_seat);
-        }
-        let share = self.new_claim(name)?;
-        // Until the last name is held, the watchdog renews the others even if their lease is fixed.
-        let turn = tokio::select! {
-            biased;
-            turn = turn::take(engine, &share.stake, self.wait, self.terms.fixed && is_last) => turn?,
-            shut_down = share.stake.ended() => return Err(shut_down),
+        let Shared {
+            claims,
+            local_queues,
+            token_base,
+            ..
+        } = &**self.shared;
+        let taken = |claim, token: Token, reentered, owner_slot| {
+            let token = token.raised_by(*token_base)?;
+            Ok(Some(Taken {
+                claim,
+                token,
+                position,
+                reentered,
+                owner_slot,
+            }))
         };
-        match turn {
-            Turn::Holding(token) => {
-                if !is_last {
-                    engine.ledger.schedule(&share.stake);
-                }
-                let token = token.raised_by(engine.token_base)?;
-                return Ok(Some(Taken {
-                    share,
-                    token,
-                    position,
-                    reentered: false,
-                    seat,
-                }));
+        let queue = local_queues.get(name);
+        let new_claim = || self.terms.claim(name, self.wait != Wait::No);
+
+        let mut owner_slot = None;
+        if let Some(owner) = self.owner {
+            let Some(slot) = self.wait_for_owner(owner, name).await else {
+                return self
+                    .check_store_answers(&queue, new_claim())
+                    .await
+                    .map(|()| None);
+            };
+            if let Some(claim) = self.reenter(slot.upgrade())? {
+                drop(slot);
+                self.renew(&claim.entry, Duration::ZERO).await?;
+                let token = claims.renewal(&claim.entry, Instant::now())?.token;
+                return taken(claim, token, true, None);
             }
-            Turn::StillQueued => withdraw(share).await?,
-            Turn::Refused => share.forget(),
+            owner_slot = Some(slot);
         }
-        Ok(None)
+
+        let claim = ClaimRef::new(self.shared, new_claim())?;
+        let token = tokio::select! {
+            biased;
+            token = self.wait_for_grant(&claim.entry, &queue, is_last) => token?,
+            shut_down = claims.ended(&claim.entry) => return Err(shut_down),
+        };
+        match token {
+            Some(token) => taken(claim, token, false, owner_slot),
+            // This fails in an outage, which a waiter may not have noticed and must not call busy.
+            None => match claim.release(LAST_REQUEST).await {
+                Err(error) if error.kind() != ErrorKind::Lost => Err(error),
+                _ => Ok(None),
+            },
+        }
     }
 
-    fn new_claim(&self, name: &Name) -> Result<Share> {
-        Share::of_new_claim(self.engine, self.terms.claim(name, self.wait != Wait::No))
+    /// Asks for the lock until it is granted or the wait ends.
+    async fn wait_for_grant(
+        &self,
+        entry: &Arc<Entry>,
+        queue: &LocalQueue,
+        is_last: bool,
+    ) -> Result<Option<Token>> {
+        let mut place_in_store = None;
+        if self.wait == Wait::No {
+            self.refuse_if_long_overloaded().await?;
+        } else {
+            place_in_store = self.wait_in_local_queue(queue).await?;
+            if place_in_store.is_none() {
+                return self
+                    .check_store_answers(queue, entry.claim.clone())
+                    .await
+                    .map(|()| None);
+            }
+        }
+
+        // A fixed lease and a minimum hold begin only once every name is held: see `start_holds`.
+        let starts_fixed_lease = is_last && entry.claim.is_fixed();
+        let claim = &match is_last {
+            true => entry.claim.clone(),
+            false => entry.claim.clone().with_min_hold(Duration::ZERO),
+        };
+        let accept = |grant: Grant, sent| {
+            let event = Event::Granted {
+                grant,
+                sent,
+                starts_fixed_lease,
+            };
+            let state = self.shared.claims.apply(entry, event)?;
+            Ok::<_, Error>(matches!(state.phase, Phase::Holding(_)))
+        };
+        // An announced grant has only the time left from the queue. Others ask for their own.
+        let accepts_announcement = !starts_fixed_lease
+            && self.terms.max_hold.is_none()
+            && claim.min_hold().is_zero()
+            && claim.lease() == claim.waiting_lease();
+
+        let (mut class, mut backoff) = (Class::NewClaim, Backoff::default());
+        // Kept until the next answer, so that a subscription which the two share stays open.
+        let mut _last_place = None;
+        loop {
+            let Answer { value, sent, .. } = self.send_acquire(entry, claim, class, queue).await?;
+            place_in_store
+                .iter_mut()
+                .for_each(PlaceInStore::note_joined);
+            let poll_at = |backoff: &mut Backoff| {
+                Instant::now() + jittered(backoff.next_pause(claim.lease()))
+            };
+            match value {
+                Acquired::Granted(grant) if accept(grant, sent)? => return Ok(Some(grant.token)),
+                Acquired::Granted(_) if self.wait.is_over() => {
+                    return Err(Error::unavailable(
+                        "the grant arrived after its lease had run out",
+                    ));
+                }
+                _ if self.wait.is_over() => return Ok(None),
+                Acquired::Granted(_) | Acquired::Busy => {
+                    sleep_until(self.wait.cap(poll_at(&mut backoff))).await;
+                }
+                Acquired::Queued(mut place) => {
+                    let validity = place.validity.min(claim.waiting_lease());
+                    let mut ask_again = self.shared.claims.ticks.renewal_time(sent, validity);
+                    if place.wake.is_none() {
+                        ask_again = ask_again.min(poll_at(&mut backoff));
+                    }
+                    if self.hears_of_grant(&mut place, ask_again).await
+                        && accepts_announcement
+                        && sent.elapsed() < validity / 2
+                        && accept(Grant::new(place.token, validity), sent)?
+                    {
+                        return Ok(Some(place.token));
+                    }
+                    if self.wait.is_over() {
+                        return Ok(None);
+                    }
+                    (class, _last_place) = (Class::Renewal, Some(place));
+                }
+            }
+        }
     }
 
-    async fn renew(&self, stake: &Stake) -> Result<()> {
-        let engine = self.engine;
-        let within = self.wait.outage_ends(engine.timeout) - Instant::now();
-        engine.renew(&engine.foreground, stake, within).await
+    async fn send_acquire(
+        &self,
+        entry: &Arc<Entry>,
+        claim: &Claim,
+        class: Class,
+        queue: &LocalQueue,
+    ) -> Result<Answer<Acquired>> {
+        let Shared {
+            claims, requests, ..
+        } = &**self.shared;
+        let request = |_| async {
+            claims.apply(entry, Event::AcquireSent)?;
+            let acquired = requests.store.acquire(claim).await?;
+            let in_store = !matches!(acquired, Acquired::Busy);
+            claims.transition(entry, Event::AcquireAnswered { in_store });
+            queue.note_answer();
+            Ok(acquired)
+        };
+        queue.note_request();
+        requests
+            .send(
+                class,
+                claim.waiting_lease(),
+                self.give_up_at(queue),
+                request,
+            )
+            .await
+    }
+
+    /// Sleeps until the claim is woken or should ask again, and says whether the store granted it.
+    async fn hears_of_grant(&self, place: &mut Place, ask_again: Instant) -> bool {
+        let recheck_at = place
+            .recheck_in
+            .and_then(|delay| Instant::now().checked_add(delay));
+        let until = self
+            .wait
+            .cap(recheck_at.map_or(ask_again, |time| time.min(ask_again)));
+        let Some(wake) = &mut place.wake else {
+            sleep_until(until).await;
+            return false;
+        };
+        // An announcement with another token is for a place that this claim has since lost.
+        timeout_at(until, wake).await == Ok(Wake::Granted(place.token))
+    }
+
+    /// `None` if the wait ends first.
+    async fn wait_in_local_queue<'q>(
+        &self,
+        queue: &'q LocalQueue,
+    ) -> Result<Option<PlaceInStore<'q>>> {
+        let mut place = pin!(queue.place_in_store(self.terms.mode));
+        loop {
+            match timeout_at(self.wait.cap(self.give_up_at(queue)), &mut place).await {
+                Ok(place) => return Ok(Some(place)),
+                Err(_) if self.wait.is_over() => return Ok(None),
+                Err(_) if Instant::now() >= self.give_up_at(queue) => {
+                    let admission = &self.shared.requests.admission;
+                    return Err(admission.refusal(Class::NewClaim, Instant::now()));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// For a wait that ends before its claim was sent: those ahead of it may be held up by an
+    /// outage, not by a holder. One probe serves all who give up at about the same time.
+    async fn check_store_answers(&self, queue: &LocalQueue, unsent: Claim) -> Result<()> {
+        let (requests, began) = (&self.shared.requests, Instant::now());
+        let contact = queue.contact();
+        let admission = &requests.admission;
+        if contact.unanswered_since.is_some() && admission.overloaded_for().is_some() {
+            return Err(too_many_locks());
+        }
+        let answered = || {
+            queue
+                .contact()
+                .answered_at
+                .is_some_and(|time| time + RECENT > began)
+        };
+        if answered() {
+            return Ok(());
+        }
+        let until = began + LAST_REQUEST;
+        let _probing = timeout_at(until, queue.probing.lock())
+            .await
+            .map_err(|_| no_answer())?;
+        if !answered() {
+            let (lease, probe) = (unsent.waiting_lease(), Release::new(unsent, Duration::ZERO));
+            requests
+                .send(Class::Release, lease, until, |_| {
+                    requests.store.release(&probe)
+                })
+                .await?;
+            queue.note_answer();
+        }
+        Ok(())
+    }
+
+    /// A brief overload is waited out like an outage. In a lasting one, a try fails at once.
+    async fn refuse_if_long_overloaded(&self) -> Result<()> {
+        if self.shared.requests.admission.overloaded_for() < Some(self.shared.timeout) {
+            return Ok(());
+        }
+        // A caller that tries again at once must not keep its thread from other tasks.
+        tokio::task::yield_now().await;
+        Err(too_many_locks())
+    }
+
+    fn give_up_at(&self, queue: &LocalQueue) -> Instant {
+        let outage_began = queue
+            .contact()
+            .unanswered_since
+            .unwrap_or_else(Instant::now);
+        self.wait.give_up_at(outage_began, self.shared.timeout)
+    }
+
+    async fn renew(&self, entry: &Arc<Entry>, at_least: Duration) -> Result<()> {
+        let until = self.wait.give_up_at(Instant::now(), self.shared.timeout);
+        self.shared.renew(entry, at_least, until).await
     }
 
     /// Another acquisition by this owner may be under way. If it succeeds, this one re-enters.
-    async fn wait_for_seat(&self, owner: &Owner, name: &Name) -> Option<Seat> {
+    async fn wait_for_owner(&self, owner: &Owner, name: &Name) -> Option<OwnerSlot> {
         let until = match self.wait {
-            Wait::Unbounded => return Some(owner.seat(name).await),
+            Wait::Unbounded { .. } => return Some(owner.slot(name).await),
             Wait::Until(deadline) => deadline,
             Wait::No => Instant::now() + LAST_REQUEST,
         };
-        timeout_at(until, owner.seat(name)).await.ok()
+        timeout_at(until, owner.slot(name)).await.ok()
     }
 
-    fn enter(&self, held: Option<Arc<Stake>>) -> Result<Option<Share>> {
-        let Some(stake) = held.filter(|stake| stake.hold_count() > 0) else {
+    fn reenter(&self, held: Option<Arc<Entry>>) -> Result<Option<ClaimRef>> {
+        let Some(entry) = held.filter(|entry| entry.state().hold_count > 0) else {
             return Ok(None);
         };
-        let (has, wants) = (stake.claim.mode(), self.terms.mode);
+        let (has, wants) = (entry.claim.mode(), self.terms.mode);
         if has != Mode::Exclusive && has != wants {
             return Err(Error::invalid(format!(
                 "its owner holds it as {has}, so taking it as {wants} would wait on itself"
             )));
         }
-        Share::of_held_claim(self.engine, stake)
+        ClaimRef::reenter(self.shared, entry)
     }
 
+    /// Names taken before the last were only kept alive. Now they get their own terms.
     async fn start_holds(&self, taken: &mut [Taken]) -> Result<()> {
-        let engine = self.engine;
-        if self.terms.fixed {
+        let (claims, terms) = (&self.shared.claims, &self.terms);
+        if terms.fixed || !terms.min_hold.is_zero() {
             let earlier = taken.iter().rev().skip(1).filter(|one| !one.reentered);
             try_join_all(earlier.map(|one| {
-                one.share.stake.restart_lease();
-                self.renew(&one.share.stake)
+                claims.transition(&one.claim.entry, Event::LeaseRestarted);
+                self.renew(&one.claim.entry, terms.min_hold)
             }))
             .await?;
         }
         for one in &*taken {
-            one.share.stake.valid_for()?;
+            claims.valid_for(&one.claim.entry)?;
         }
         for one in taken.iter_mut().filter(|one| !one.reentered) {
-            let stake = &one.share.stake;
-            stake.start_hold(self.terms.max_hold);
-            engine.ledger.schedule(stake);
-            if let Some(mut seat) = one.seat.take() {
-                *seat = Arc::downgrade(stake);
+            claims.transition(
+                &one.claim.entry,
+                Event::HoldStarted {
+                    max_hold: terms.max_hold,
+                },
+            );
+            if let Some(mut slot) = one.owner_slot.take() {
+                *slot = Arc::downgrade(&one.claim.entry);
             }
         }
         Ok(())
-    }
-}
-
-/// Ends a wait. It fails in an outage, which a waiter may not have noticed and must not call busy.
-async fn withdraw(share: Share) -> Result<()> {
-    match share.release(LAST_REQUEST).await {
-        Err(error) if error.kind() != ErrorKind::Lost => Err(error),
-        _ => Ok(()),
     }
 }
 

@@ -2,8 +2,9 @@
 
 use tokio::time::Instant;
 
-use super::Client;
-use super::channel::Answer;
+use super::admission::Class;
+use super::client::Client;
+use super::requests::Answer;
 use crate::backend::{Claim, Released};
 use crate::name::check_text;
 use crate::{ClaimStatus, DistLock, LockStatus, Name, Result, Token};
@@ -33,7 +34,7 @@ impl Client {
     ///
     /// The next waiter gets in at once, but the old holder hears only at its next renewal: use this
     /// when it is known to be dead, or when writes are fenced. If cancelled, this may have removed
-    /// some of the holders.
+    /// some of the holders. If an answer is lost, a holder that left by itself just then is returned too.
     pub async fn force_release(
         &self,
         name: impl AsRef<str>,
@@ -68,10 +69,10 @@ impl Client {
         &'a self,
         send: impl Fn(&'a dyn DistLock) -> F,
     ) -> Result<Answer<T>> {
-        let engine = &self.session.0;
-        let (channel, until) = (&engine.foreground, Instant::now() + engine.timeout);
-        channel
-            .ask(Claim::MAX_WAITING_LEASE, until, || send(&*channel.store))
+        let (requests, until) = (&self.shared.requests, Instant::now() + self.shared.timeout);
+        let request = |_| send(&*requests.store);
+        requests
+            .send(Class::Release, Claim::MAX_WAITING_LEASE, until, request)
             .await
     }
 
@@ -82,7 +83,7 @@ impl Client {
             .chain(&mut status.waiters)
             .flat_map(|claim| &mut claim.token)
         {
-            *token = token.raised_by(self.session.0.token_base)?;
+            *token = token.raised_by(self.shared.token_base)?;
         }
         Ok(status)
     }

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::channel::Channel;
-use super::engine::{Engine, Session};
-use super::ledger::Ledger;
-use super::pace::Grid;
-use super::releases::Releases;
-use super::{Client, Watchdog, watchdog};
+use super::claims::Claims;
+use super::client::Client;
+use super::local_queue::LocalQueues;
+use super::pending_releases::{PendingReleases, WaitBeforeExit};
+use super::requests::Requests;
+use super::shared::Shared;
+use super::watchdog::{Watchdog, WatchdogTask};
 use crate::backend::Claim;
 use crate::name::check_text;
 use crate::{DistLock, Error, Limits, Result};
@@ -23,16 +24,24 @@ pub struct ClientBuilder {
     label: Option<String>,
 }
 
-impl ClientBuilder {
-    pub(super) fn new(store: Arc<dyn DistLock>) -> Self {
-        Self {
+impl Client {
+    /// A client with the default settings.
+    pub fn new(store: impl DistLock) -> Result<Self> {
+        Self::builder(Arc::new(store)).build()
+    }
+
+    /// A client with other settings.
+    pub fn builder(store: Arc<dyn DistLock>) -> ClientBuilder {
+        ClientBuilder {
             store,
             watchdog: None,
             timeout: Duration::from_secs(5),
             label: None,
         }
     }
+}
 
+impl ClientBuilder {
     /// Sets where the watchdog runs.
     pub fn watchdog(mut self, watchdog: Watchdog) -> Self {
         self.watchdog = Some(watchdog);
@@ -68,24 +77,28 @@ impl ClientBuilder {
         let own_connection = on_own_thread
             .then(|| store.for_watchdog(&runtime))
             .flatten();
-        let engine = Arc::new(Engine {
-            limits: store.limits(),
-            token_base: store.token_base(),
-            background: Channel::new(own_connection.unwrap_or_else(|| store.clone())),
-            foreground: Channel::new(store),
-            watchdog: runtime,
-            ledger: Ledger::default(),
-            releases: Arc::new(Releases::new(on_own_thread)),
-            grid: Grid::new(),
-            timeout,
-            label: label.into(),
-        });
-        engine
-            .watchdog
-            .spawn(watchdog::watch(engine.clone(), keep_alive));
+        let claims = Arc::new(Claims::new(
+            store.limits(),
+            PendingReleases::new(on_own_thread),
+        ));
+        let requests = Requests::new(store.clone());
+        let token_base = store.token_base();
+        let watchdog = WatchdogTask {
+            claims: claims.clone(),
+            requests: Requests::new(own_connection.unwrap_or(store)),
+            callers: requests.admission.clone(),
+        };
+        runtime.spawn(watchdog.run(timeout, keep_alive));
         Ok(Client {
-            _exit_wait: Arc::new(engine.releases.wait_on_drop()),
-            session: Arc::new(Session(engine)),
+            _wait_before_exit: Arc::new(WaitBeforeExit(claims.pending_releases.clone())),
+            shared: Arc::new(Shared {
+                claims,
+                requests,
+                local_queues: LocalQueues::default(),
+                token_base,
+                timeout,
+                label: label.into(),
+            }),
         })
     }
 }

@@ -6,24 +6,26 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{select_all, try_join_all};
+use tokio::time::Instant;
 
-use super::Owner;
-use super::engine::Session;
-use super::stake::{Ending, Stake};
+use super::claim_state::{Ending, Event};
+use super::claims::Entry;
+use super::owner::Owner;
+use super::shared::Shared;
 use crate::{Error, Result, Token};
 
 /// A view of a held lock: its token, and whether it is still held.
 ///
-/// A [`Guard`](super::Guard) derefs to one. Clones are cheap, and do not keep the lock.
+/// A [`Guard`](crate::Guard) derefs to one. Clones are cheap, and do not keep the lock.
 ///
 /// Where several names were locked at once, it is held as long as all of them are.
 #[derive(Clone)]
 pub struct Hold(Arc<Inner>);
 
 struct Inner {
-    session: Arc<Session>,
+    shared: Arc<Shared>,
     /// At least one, in the order in which the caller listed the names.
-    locks: Vec<(Arc<Stake>, Token)>,
+    locks: Vec<(Arc<Entry>, Token)>,
     owner: OnceLock<Owner>,
     /// This guard has gone, though its owner may hold on through another.
     released: AtomicBool,
@@ -31,13 +33,13 @@ struct Inner {
 
 impl Hold {
     pub(super) fn new(
-        session: Arc<Session>,
+        shared: Arc<Shared>,
         owner: Option<Owner>,
-        locks: Vec<(Arc<Stake>, Token)>,
+        locks: Vec<(Arc<Entry>, Token)>,
     ) -> Self {
         let owner = owner.map(OnceLock::from).unwrap_or_default();
         Self(Arc::new(Inner {
-            session,
+            shared,
             locks,
             owner,
             released: AtomicBool::new(false),
@@ -59,7 +61,7 @@ impl Hold {
         self.0
             .locks
             .iter()
-            .map(|(stake, token)| (stake.claim.name().as_str(), *token))
+            .map(|(entry, token)| (entry.claim.name().as_str(), *token))
     }
 
     /// The label under which others see this holder.
@@ -69,7 +71,7 @@ impl Hold {
 
     /// How many guards its owner has on the lock; of several, on the first listed.
     pub fn hold_count(&self) -> u32 {
-        self.first().hold_count()
+        self.first().state().hold_count
     }
 
     /// Whether the lock is held now. This reads the clock, not the store. Once false, always false.
@@ -109,8 +111,8 @@ impl Hold {
     pub async fn expiring(&self, warning: Duration) {
         let released = || self.0.released.load(Ordering::SeqCst);
         select_all(
-            self.stakes()
-                .map(|stake| Box::pin(stake.expiring(warning, released))),
+            self.entries()
+                .map(|entry| Box::pin(self.0.shared.claims.expiring(entry, warning, released))),
         )
         .await;
     }
@@ -120,10 +122,10 @@ impl Hold {
     /// If it fails or is cancelled, the lock keeps the time it had.
     pub async fn renew(&self) -> Result<()> {
         self.check()?;
-        let engine = &self.0.session.0;
-        let renewals = self.stakes().map(|stake| {
-            stake.restart_lease();
-            engine.renew(&engine.foreground, stake, engine.timeout)
+        let (shared, until) = (&self.0.shared, Instant::now() + self.timeout());
+        let renewals = self.entries().map(|entry| {
+            shared.claims.transition(entry, Event::LeaseRestarted);
+            shared.renew(entry, Duration::ZERO, until)
         });
         try_join_all(renewals).await.map(drop)
     }
@@ -132,7 +134,7 @@ impl Hold {
     pub fn owner(&self) -> Owner {
         self.0
             .owner
-            .get_or_init(|| Owner::holding(self.0.session.clone(), self.stakes()))
+            .get_or_init(|| Owner::holding(self.0.shared.clone(), self.entries()))
             .clone()
     }
 
@@ -141,20 +143,21 @@ impl Hold {
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        self.0.session.0.timeout
+        self.0.shared.timeout
     }
 
-    fn first(&self) -> &Stake {
+    fn first(&self) -> &Entry {
         &self.0.locks[0].0
     }
 
-    fn stakes(&self) -> impl Iterator<Item = &Arc<Stake>> {
-        self.0.locks.iter().map(|(stake, _)| stake)
+    fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.0.locks.iter().map(|(entry, _)| entry)
     }
 
     fn time_left(&self) -> Result<Duration> {
-        let left = self.stakes().try_fold(Duration::MAX, |left, stake| {
-            stake.valid_for().map(|its| left.min(its))
+        let left = self.entries().try_fold(Duration::MAX, |left, entry| {
+            let its = self.0.shared.claims.valid_for(entry)?;
+            Ok::<_, Error>(left.min(its.unwrap_or_default()))
         })?;
         if self.0.released.load(Ordering::SeqCst) {
             return Err(Ending::Released.error(&self.first().claim));

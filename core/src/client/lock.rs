@@ -11,29 +11,44 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::acquire::{Acquisition, Outcome};
-use super::engine::Session;
-use super::terms::{Options, Terms};
-use super::turn::Wait;
-use super::{Guard, Hold, Owner, telemetry};
-use crate::{Error, ErrorKind, Name, Result, RunError};
+use super::guard::Guard;
+use super::hold::Hold;
+use super::options::{Options, Terms};
+use super::owner::Owner;
+use super::shared::Shared;
+use super::telemetry;
+use super::wait::Wait;
+use crate::{CheckedRunError, Error, ErrorKind, Name, Result, RunError};
 
 /// A lock that is yet to be taken: set its options, then [`acquire`](Self::acquire),
-/// [`try_acquire`](Self::try_acquire) or [`run`](Self::run).
+/// [`try_acquire`](Self::try_acquire) or [`run_checked`](Self::run_checked).
 ///
 /// By default it is exclusive, waits without limit, and has a lease of 30 s that is renewed until
-/// release. A bad name or option is reported by those three methods, before anything is taken.
+/// release. A bad name or option is reported by those methods, before anything is taken.
 #[derive(Clone)]
 #[must_use = "nothing is locked until acquire, try_acquire or run is awaited"]
 pub struct Lock {
-    session: Arc<Session>,
+    shared: Arc<Shared>,
     owner: Option<Owner>,
     names: Result<Vec<Name>>,
     options: Options,
 }
 
+impl Owner {
+    /// Like [`Client::lock`](crate::Client::lock), as this owner.
+    pub fn lock(&self, name: impl AsRef<str>) -> Lock {
+        self.lock_all([name])
+    }
+
+    /// Like [`Client::lock_all`](crate::Client::lock_all), as this owner.
+    pub fn lock_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Lock {
+        Lock::new(self.shared.clone(), Some(self.clone()), names)
+    }
+}
+
 impl Lock {
     pub(super) fn new(
-        session: Arc<Session>,
+        shared: Arc<Shared>,
         owner: Option<Owner>,
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Self {
@@ -42,7 +57,7 @@ impl Lock {
             .map(|name| Name::new(name.as_ref()))
             .collect();
         Self {
-            session,
+            shared,
             owner,
             names,
             options: Options::default(),
@@ -94,12 +109,15 @@ impl Lock {
     }
 
     /// Loses the lock this long after the grant, so that a hung holder cannot block the rest.
+    ///
+    /// The store is asked for no more time than that, so it also holds for a process that has
+    /// stopped. A lease that is longer than the maximum is shortened to fit it, but not below 1 s.
     pub fn at_most(mut self, max_hold: Duration) -> Self {
         self.options.at_most = Some(max_hold);
         self
     }
 
-    /// Says who holds the lock in [`Client::status`](super::Client::status), in up to 256 bytes.
+    /// Says who holds the lock in [`Client::status`](crate::Client::status), in up to 256 bytes.
     pub fn label(mut self, label: impl AsRef<str>) -> Self {
         self.options.label = Some(label.as_ref().into());
         self
@@ -110,7 +128,8 @@ impl Lock {
     /// The error is [`TimedOut`](ErrorKind::TimedOut) if it was still busy when the
     /// [`wait`](Self::wait) ended, and [`Unavailable`](ErrorKind::Unavailable) if the store was then
     /// not answering; a request under way gets a second to finish. A wait without limit fails once
-    /// the store has not answered for 30 s.
+    /// the store has not answered for 30 s. It is also `Unavailable`, and says "overloaded", if the
+    /// client was too busy with the locks that it has to ask for another.
     ///
     /// Cancelling this withdraws the claim in the background.
     pub async fn acquire(self) -> Result<Guard> {
@@ -129,12 +148,47 @@ impl Lock {
         Ok(self.take(Wait::No).await?.ok())
     }
 
-    /// Waits for the lock, does the work, and releases the lock.
+    /// Waits for the lock, does the work, and releases the lock. `Ok` means that no loss was seen,
+    /// from the grant to the release.
     ///
     /// If the lock is lost, the work is dropped at its next `.await`; work that must not stop midway
-    /// uses a guard. The value of finished work is returned even if the release fails. Cancelling
-    /// this drops the work, and then releases the lock in the background.
+    /// uses a guard. If the work finishes and the release then finds the lock lost, the error has
+    /// the work's value. A release that cannot reach the store is no error: it goes on in the
+    /// background. Cancelling this drops the work, and then releases the lock in the background.
+    ///
+    /// ```
+    /// # use distlock_core::{CheckedRunError, Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// match locks.lock("invoice/42").run_checked(|_hold| async { "receipt 7" }).await {
+    ///     Ok(receipt) => println!("billed once: {receipt}"),
+    ///     Err(CheckedRunError::Lost { value, error }) => println!("review {value}: {error}"),
+    ///     Err(other) => return Err(other.into()),
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn run_checked<F: Future>(
+        self,
+        work: impl FnOnce(Hold) -> F,
+    ) -> Result<F::Output, CheckedRunError<F::Output>> {
+        match self.run_and_release(work).await? {
+            (value, None) => Ok(value),
+            (value, Some(error)) => Err(CheckedRunError::Lost { value, error }),
+        }
+    }
+
+    /// Like [`run_checked`](Self::run_checked), but finished work gives `Ok` even if the release
+    /// finds that the lock was lost. That loss is only logged.
     pub async fn run<F: Future>(self, work: impl FnOnce(Hold) -> F) -> Result<F::Output, RunError> {
+        Ok(self.run_and_release(work).await?.0)
+    }
+
+    /// The work's value, and the loss that the release found, if any.
+    async fn run_and_release<F: Future>(
+        self,
+        work: impl FnOnce(Hold) -> F,
+    ) -> Result<(F::Output, Option<Error>), RunError> {
         let guard = self.acquire().await.map_err(RunError::NotAcquired)?;
         let value = {
             let (mut work, mut lost) = (pin!(work(guard.hold())), pin!(guard.lost()));
@@ -149,37 +203,49 @@ impl Lock {
             .await
             .map_err(RunError::Interrupted)?
         };
-        if let Err(error) = guard.release().await {
+        let failure = guard.release().await.err().inspect(|error| {
             tracing::warn!(%error, "the work finished, but its lock was not released cleanly");
-        }
-        Ok(value)
+        });
+        Ok((
+            value,
+            failure.filter(|error| error.kind() == ErrorKind::Lost),
+        ))
     }
 
     /// The guard, or the name that was busy.
     async fn take(self, wait: Wait) -> Result<Result<Guard, Name>> {
-        let (names, engine, began) = (self.names?, &self.session.0, Instant::now());
-        let terms = Terms::check(&self.options, engine)
-            .map_err(|error| names.iter().take(1).fold(error, Error::about))?;
+        let (names, shared, began) = (self.names?, &self.shared, Instant::now());
+        let terms = Terms::check(&self.options, shared).map_err(|error| {
+            names
+                .iter()
+                .take(1)
+                .fold(error, |error, name| error.about(name))
+        })?;
         let span = telemetry::acquire_span(&names, terms.mode);
         let acquisition = Acquisition {
-            engine,
+            shared,
             owner: self.owner.as_ref(),
             terms,
             wait,
         };
         let outcome = acquisition.take_all(&names).instrument(span.clone()).await;
-        span.in_scope(|| telemetry::wait_ended(&outcome, began.elapsed()));
+        let result = match outcome {
+            Ok(Outcome::Held(_)) => "acquired",
+            Ok(Outcome::Busy(_)) => "busy",
+            Err(_) => "failed",
+        };
+        span.in_scope(|| telemetry::wait_ended(result, began.elapsed()));
         Ok(match outcome? {
             Outcome::Held(taken) => {
                 let locks = taken
                     .iter()
-                    .map(|one| (one.share.stake.clone(), one.token))
+                    .map(|one| (one.claim.entry.clone(), one.token))
                     .collect();
-                let mut shares = Vec::with_capacity(taken.len());
-                shares.extend(taken.into_iter().map(|one| one.share));
+                let mut claims = Vec::with_capacity(taken.len());
+                claims.extend(taken.into_iter().map(|one| one.claim));
                 Ok(Guard::new(
-                    shares,
-                    Hold::new(self.session, self.owner, locks),
+                    claims,
+                    Hold::new(self.shared, self.owner, locks),
                 ))
             }
             Outcome::Busy(name) => Err(name),

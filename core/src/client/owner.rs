@@ -7,9 +7,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::Lock;
-use super::engine::Session;
-use super::stake::Stake;
+use super::claims::Entry;
+use super::shared::Shared;
 use crate::Name;
 
 /// Someone who may take a lock again while holding it. Clones are the same owner.
@@ -33,66 +32,56 @@ use crate::Name;
 /// ```
 #[derive(Clone)]
 pub struct Owner {
-    session: Arc<Session>,
-    seats: Arc<Mutex<Seats>>,
+    pub(super) shared: Arc<Shared>,
+    slots: Arc<Mutex<Slots>>,
 }
 
 /// The right to take or re-enter one name for an owner, with the claim it last had on that name.
-pub(super) type Seat = OwnedMutexGuard<Weak<Stake>>;
+pub(super) type OwnerSlot = OwnedMutexGuard<Weak<Entry>>;
 
 #[derive(Default)]
-struct Seats {
-    by_name: HashMap<Name, Arc<tokio::sync::Mutex<Weak<Stake>>>>,
+struct Slots {
+    by_name: HashMap<Name, Arc<tokio::sync::Mutex<Weak<Entry>>>>,
     sweep_at_size: usize,
 }
 
 impl Owner {
     pub(super) fn holding<'a>(
-        session: Arc<Session>,
-        stakes: impl IntoIterator<Item = &'a Arc<Stake>>,
+        shared: Arc<Shared>,
+        entries: impl IntoIterator<Item = &'a Arc<Entry>>,
     ) -> Self {
-        let seat = |stake: &Arc<Stake>| {
+        let slot = |entry: &Arc<Entry>| {
             (
-                stake.claim.name().clone(),
-                Arc::new(Arc::downgrade(stake).into()),
+                entry.claim.name().clone(),
+                Arc::new(Arc::downgrade(entry).into()),
             )
         };
-        let seats = Seats {
-            by_name: stakes.into_iter().map(seat).collect(),
+        let slots = Slots {
+            by_name: entries.into_iter().map(slot).collect(),
             sweep_at_size: 0,
         };
         Self {
-            session,
-            seats: Arc::new(Mutex::new(seats)),
+            shared,
+            slots: Arc::new(Mutex::new(slots)),
         }
     }
 
-    /// Like [`Client::lock`](super::Client::lock), as this owner.
-    pub fn lock(&self, name: impl AsRef<str>) -> Lock {
-        self.lock_all([name])
-    }
-
-    /// Like [`Client::lock_all`](super::Client::lock_all), as this owner.
-    pub fn lock_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Lock {
-        Lock::new(self.session.clone(), Some(self.clone()), names)
-    }
-
-    pub(super) async fn seat(&self, name: &Name) -> Seat {
-        let seat = {
-            let mut seats = self.seats.lock();
-            seats.sweep();
-            seats.by_name.entry(name.clone()).or_default().clone()
+    pub(super) async fn slot(&self, name: &Name) -> OwnerSlot {
+        let slot = {
+            let mut slots = self.slots.lock();
+            slots.sweep();
+            slots.by_name.entry(name.clone()).or_default().clone()
         };
-        seat.lock_owned().await
+        slot.lock_owned().await
     }
 }
 
-impl Seats {
+impl Slots {
     /// Forgets names that are no longer held whenever the map has doubled.
     fn sweep(&mut self) {
         if self.by_name.len() >= self.sweep_at_size {
-            self.by_name.retain(|_, seat| {
-                Arc::get_mut(seat).is_none_or(|idle| idle.get_mut().strong_count() > 0)
+            self.by_name.retain(|_, slot| {
+                Arc::get_mut(slot).is_none_or(|idle| idle.get_mut().strong_count() > 0)
             });
             self.sweep_at_size = 2 * self.by_name.len() + 16;
         }

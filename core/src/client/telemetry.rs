@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use tracing::{Span, debug, debug_span, warn};
 
-use super::acquire::Outcome;
-use super::stake::Ending;
+use super::claim_state::Ending;
 use crate::backend::Claim;
-use crate::{Error, ErrorKind, Mode, Name, Result};
+use crate::{Error, ErrorKind, Mode, Name};
 
 pub(super) fn acquire_span(names: &[Name], mode: Mode) -> Span {
     debug_span!("distlock.acquire", locks = ?names, %mode)
@@ -21,12 +20,7 @@ pub(super) fn release_span(claim: &Claim) -> Span {
     debug_span!("distlock.release", lock = %claim.name(), claim = %claim.id())
 }
 
-pub(super) fn wait_ended(outcome: &Result<Outcome>, waited: Duration) {
-    let outcome = match outcome {
-        Ok(Outcome::Held(_)) => "acquired",
-        Ok(Outcome::Busy(_)) => "busy",
-        Err(_) => "failed",
-    };
+pub(super) fn wait_ended(outcome: &'static str, waited: Duration) {
     debug!(outcome, ?waited, "wait ended");
     #[cfg(feature = "metrics")]
     metrics::histogram!("distlock_wait_seconds", "outcome" => outcome).record(waited);
@@ -55,6 +49,14 @@ pub(super) fn hold_ended(claim: &Claim, ending: Ending, held: Duration) {
 pub(super) fn renewed() {
     #[cfg(feature = "metrics")]
     metrics::counter!("distlock_renewals_total").increment(1);
+}
+
+pub(super) fn renewal_refused(claim: &Claim, error: &Error) {
+    warn!(lock = %claim.name(), %error, "cannot renew");
+}
+
+pub(super) fn release_abandoned(claim: &Claim, error: &Error) {
+    warn!(lock = %claim.name(), %error, "cannot release; the claim is left to expire");
 }
 
 pub(super) fn request_failed(error: &Error) {

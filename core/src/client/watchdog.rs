@@ -1,22 +1,19 @@
-//! Renews claims as they fall due, and removes those that have run out.
+//! Sends the renewals and releases that are due, on a thread of its own.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
+use tracing::Instrument;
 
-use super::engine::Engine;
-use super::stake::Stake;
-use crate::{Error, ErrorKind, Result};
-
-/// Renewals start in bursts, so that a client with very many locks needs little memory for them.
-const BURST: usize = 256;
-
-/// How often a slow burst is checked on. A claim with a shorter lease may have come meanwhile.
-const BURST_CHECK: Duration = Duration::from_millis(5);
+use super::admission::{Admission, Class, Permit};
+use super::claim_state::{Due, Event, Failure};
+use super::claims::{Claims, Entry};
+use super::requests::Requests;
+use super::telemetry;
+use crate::{Error, Result};
 
 /// Where a client renews its locks and sends the releases of dropped guards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +24,7 @@ pub enum Watchdog {
     OwnThread,
     /// In a task on the runtime that builds the client: for tests that pause the clock, and for
     /// stores on a borrowed connection. Blocking that runtime for a lease loses the lock, and so
-    /// that no lock is left behind, call [`Client::shutdown`](super::Client::shutdown) before it ends.
+    /// that no lock is left behind, call [`Client::shutdown`](crate::Client::shutdown) before it ends.
     CallerRuntime,
 }
 
@@ -85,46 +82,104 @@ fn start_thread() -> std::io::Result<(Handle, KeepAlive)> {
     ))
 }
 
-pub(super) async fn watch(engine: Arc<Engine>, _keep_alive: KeepAlive) {
-    while let Some(due) = engine.ledger.next_due(BURST).await {
-        let full = due.len() == BURST;
-        let mut burst: JoinSet<()> = due
-            .into_iter()
-            .map(|stake| tend(engine.clone(), stake))
-            .collect();
-        if full {
-            await_burst(&engine, &mut burst).await;
-        }
-        burst.detach_all();
-    }
-    _ = timeout(engine.timeout, engine.releases.finished()).await;
+pub(super) struct WatchdogTask {
+    pub(super) claims: Arc<Claims>,
+    pub(super) requests: Requests,
+    /// Where the client's callers send new claims, which must stop while renewals are behind.
+    pub(super) callers: Arc<Admission>,
 }
 
-/// Even if every burst is stuck on a dead server, no renewal starts much over T/6 late.
-async fn await_burst(engine: &Engine, burst: &mut JoinSet<()>) {
-    let start = Instant::now();
-    while !matches!(timeout(BURST_CHECK, burst.join_next()).await, Ok(None)) {
-        let (claims, least_lease) = engine.ledger.load();
-        let bursts = claims.div_ceil(BURST).max(1);
-        if start.elapsed() >= (least_lease / 6).div_f64(bursts as f64) {
+impl WatchdogTask {
+    /// Runs until the client is closed and its releases are made, or go unanswered for `timeout`.
+    pub(super) async fn run(self, timeout: Duration, _keep_alive: KeepAlive) {
+        let this = Arc::new(self);
+        let work = async {
+            tokio::join!(
+                this.claims.run_deadlines(),
+                this.send_due(Class::Renewal),
+                this.send_due(Class::Retry),
+                this.send_due(Class::Release),
+            )
+        };
+        let finished = async {
+            this.claims.closed().await;
+            this.claims.pending_releases.finished(timeout).await
+        };
+        tokio::select! {
+            biased;
+            _ = work => {}
+            _ = finished => {}
+        }
+    }
+
+    /// A request has a task only for one try. Before and between tries it is an entry in the table.
+    async fn send_due(self: &Arc<Self>, class: Class) {
+        let mut was_behind = false;
+        let mut set_behind = |behind| {
+            if class == Class::Renewal && std::mem::replace(&mut was_behind, behind) != behind {
+                self.callers.set_overloaded(behind);
+            }
+        };
+        loop {
+            if !self.claims.has_due(class) {
+                set_behind(false);
+                self.claims.wait_for_due(class).await;
+            }
+            let permit = self.requests.admission.admit(class).await;
+            let Some((entry, due, backoff)) = self.claims.take_due(class) else {
+                continue;
+            };
+            set_behind(!matches!(due, Due::Renewal { behind_at, .. } if permit.sent <= behind_at));
+            let until = permit.sent + backoff.try_timeout(entry.claim.waiting_lease());
+            match due {
+                Due::Renewal { valid_until, .. } | Due::OverdueRenewal { valid_until } => {
+                    tokio::spawn(self.clone().renew(entry, permit, until.min(valid_until)))
+                }
+                Due::Release { .. } => tokio::spawn(self.clone().release(entry, permit, until)),
+            };
+        }
+    }
+
+    async fn renew(self: Arc<Self>, entry: Arc<Entry>, permit: Permit, until: Instant) {
+        let sent = permit.sent;
+        let Ok(renewal) = self.claims.renewal(&entry, sent) else {
             return;
+        };
+        let trying = self
+            .requests
+            .try_once(permit, until, self.requests.store.renew(&renewal));
+        match trying.instrument(telemetry::renew_span(&entry.claim)).await {
+            Ok(answer) => _ = self.claims.apply_renewed(&entry, &renewal, sent, answer),
+            Err((failure, error)) => {
+                if failure == Failure::Refused {
+                    telemetry::renewal_refused(&entry.claim, &error);
+                }
+                self.claims
+                    .transition(&entry, Event::RenewalFailed(failure));
+            }
         }
     }
-}
 
-async fn tend(engine: Arc<Engine>, stake: Arc<Stake>) {
-    // The claim may have changed since it was put on the agenda.
-    if stake.due().is_none_or(|due| due > Instant::now()) {
-        return engine.ledger.schedule(&stake);
-    }
-    let Ok(valid_for) = stake.valid_for() else {
-        return engine.release_in_background(&stake);
-    };
-    if let Err(error) = engine.renew(&engine.background, &stake, valid_for).await
-        && error.kind() != ErrorKind::Lost
-    {
-        tracing::warn!(lock = %stake.claim.name(), %error, "cannot renew");
-        stake.postpone_renewal();
-        engine.ledger.schedule(&stake);
+    async fn release(self: Arc<Self>, entry: Arc<Entry>, permit: Permit, until: Instant) {
+        let release = self.claims.release(&entry);
+        let trying = self
+            .requests
+            .try_once(permit, until, self.requests.store.release(&release));
+        let event = match trying
+            .instrument(telemetry::release_span(&entry.claim))
+            .await
+        {
+            Ok(_) => Event::Released,
+            Err((failure, error)) => {
+                if failure == Failure::Refused {
+                    telemetry::release_abandoned(&entry.claim, &error);
+                    self.claims
+                        .pending_releases
+                        .note_failure(error.about(entry.claim.name()));
+                }
+                Event::ReleaseFailed(failure)
+            }
+        };
+        self.claims.transition(&entry, event);
     }
 }

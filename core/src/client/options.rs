@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::engine::Engine;
-use super::pace::whole_millis;
+use super::shared::Shared;
+use super::timing::{drift_margin, whole_millis};
 use crate::backend::Claim;
 use crate::name::check_text;
 use crate::{Error, Limits, Mode, Name, Result};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(30);
+
+/// A shorter lease could be over before a slow store's grant arrives.
+const MIN_SHORTENED_LEASE: Duration = Duration::from_secs(1);
 
 /// As the user gave them.
 #[derive(Clone, Debug, Default)]
@@ -29,33 +32,41 @@ pub(super) struct Terms {
     pub(super) mode: Mode,
     pub(super) fixed: bool,
     pub(super) max_hold: Option<Duration>,
+    pub(super) min_hold: Duration,
     lease: Duration,
-    min_hold: Duration,
     label: Arc<str>,
 }
 
 impl Terms {
-    pub(super) fn check(options: &Options, engine: &Engine) -> Result<Self> {
+    pub(super) fn check(options: &Options, shared: &Shared) -> Result<Self> {
         let (mode, lease) = (options.mode()?, options.lease()?);
+        let limits = &shared.claims.limits;
         options.check_hold_bounds()?;
         if let Some(label) = &options.label {
             check_text("label", label, Claim::MAX_LABEL_BYTES)?;
         }
-        if mode != Mode::Exclusive && !engine.limits.all_modes {
+        if mode != Mode::Exclusive && !limits.all_modes {
             return Err(Error::unsupported("this store has exclusive locks only"));
         }
-        if !options.at_least.is_zero() && !engine.limits.min_hold {
+        if !options.at_least.is_zero() && !limits.min_hold {
             return Err(Error::unsupported(
                 "this store cannot keep a lock for a minimum hold after its process has exited",
             ));
         }
+        // The store must not keep the lock long past the maximum hold, if this process stops.
+        let shortened = options
+            .at_most
+            .map(lease_for_max_hold)
+            .filter(|&it| it < lease);
+        let lease = shortened.unwrap_or(lease);
         Ok(Self {
             mode,
-            fixed: options.lease.is_some(),
+            // The maximum hold ends before such a fixed lease would.
+            fixed: options.lease.is_some() && shortened.is_none(),
             max_hold: options.at_most,
-            lease: whole_millis(lease.max(engine.limits.least_lease)),
+            lease: whole_millis(lease.max(limits.least_lease)),
             min_hold: whole_millis(options.at_least),
-            label: options.label.as_ref().unwrap_or(&engine.label).clone(),
+            label: options.label.as_ref().unwrap_or(&shared.label).clone(),
         })
     }
 
@@ -65,6 +76,12 @@ impl Terms {
             .with_fixed_lease(self.fixed)
             .with_min_hold(self.min_hold)
     }
+}
+
+fn lease_for_max_hold(max_hold: Duration) -> Duration {
+    max_hold
+        .saturating_add(2 * drift_margin(max_hold))
+        .max(MIN_SHORTENED_LEASE)
 }
 
 impl Options {

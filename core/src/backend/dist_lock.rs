@@ -1,0 +1,108 @@
+//! The trait that a store implements.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::runtime::Handle;
+
+use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed};
+use crate::{Error, LockStatus, Name, Result};
+
+/// A store of locks.
+///
+/// A lock is a named first-come, first-served queue of [claims](Claim), and [`holders`] says which
+/// of them hold. The three required methods give a correct exclusive lock. The [`Client`] does the
+/// rest: deadlines, retries, the watchdog, reentrancy and clean-up after cancellation.
+///
+/// Each method is one exchange with the store, and:
+///
+/// - is **safe to send twice, and late**: it never moves a deadline earlier (but see
+///   [`Release::keep_for`]) and never touches another live claim;
+/// - may be **cancelled** at any `.await`, which is how the client bounds it in time;
+/// - does not resend what may have arrived. It fails as [`Unavailable`], and the client resends;
+/// - counts a validity from the start of the call: the claim must live at least that long. A store
+///   may give less than the lease asked for, if the validity says so.
+///
+/// The watchdog starts the renewals that are due together at the same moment, so a [`Batcher`]
+/// turns them into few round trips.
+///
+/// [`holders`]: super::holders
+/// [`Batcher`]: super::Batcher
+/// [`Client`]: crate::Client
+/// [`Unavailable`]: crate::ErrorKind::Unavailable
+#[async_trait]
+pub trait DistLock: Send + Sync + 'static {
+    /// Adds the claim to its lock's queue unless it is there, and says where it stands.
+    ///
+    /// A new claim gets its token, its expiry and a hold count of one in one atomic step. One that
+    /// would have to wait is added only if it [queues](Claim::queues); a store without queues
+    /// answers [`Acquired::Busy`] either way.
+    ///
+    /// A claim that is already there keeps its place, token and hold count; this is how waiters
+    /// stay alive. New or not, it then lives for [`Claim::granted_lease`] if it holds, and for
+    /// [`Claim::waiting_lease`] if it waits. One that was released and stays only for its minimum
+    /// hold is left alone, and the answer is `Busy`.
+    async fn acquire(&self, claim: &Claim) -> Result<Acquired>;
+
+    /// Extends a holding claim to [`Claim::lease`] from now, and records its hold count.
+    ///
+    /// The answer is [`Renewed::Gone`] if the claim has expired, was released or has another token.
+    /// A renewal never brings a claim back.
+    async fn renew(&self, renewal: &Renewal) -> Result<Renewed>;
+
+    /// Removes a claim, holding or waiting, and lets the next in.
+    ///
+    /// It reaches the store even for a claim that was never sent: that is how the client tells an
+    /// outage from a busy lock when a wait ends.
+    async fn release(&self, release: &Release) -> Result<Released>;
+
+    /// What this store can do. The default is exclusive locks, granted in no particular order.
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    /// The number that the client adds to this store's tokens: see [`Scope::token_base`](super::Scope::token_base).
+    fn token_base(&self) -> i64 {
+        0
+    }
+
+    /// The same store over connections of its own, for the watchdog's thread.
+    ///
+    /// That thread runs `runtime`, and makes every call on the handle returned, so connections
+    /// opened on first use work while the caller's runtime is blocked or gone. With `None`, the
+    /// watchdog calls `self`. This method must not block.
+    fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
+        None
+    }
+
+    /// Called when a request went unanswered: gives up the present connections, so that the next
+    /// request dials afresh. It must not block, and may be called outside any runtime.
+    fn reconnect(&self) {}
+
+    /// A lock's live claims.
+    async fn inspect(&self, _name: &Name) -> Result<LockStatus> {
+        Err(Error::unsupported(
+            "this store cannot show who holds a lock",
+        ))
+    }
+
+    /// One page of the locks that have live claims and whose names start with `prefix`.
+    ///
+    /// `cursor` is `None` at first, then [`Page::next`] of the page before.
+    async fn list(&self, _prefix: &str, _cursor: Option<&str>) -> Result<Page> {
+        Err(Error::unsupported("this store cannot list its locks"))
+    }
+
+    /// Removes the claim that [`inspect`](Self::inspect) showed with this id, whoever made it, and
+    /// lets the next in.
+    async fn evict(&self, _name: &Name, _claim_id: &str) -> Result<Released> {
+        Err(Error::unsupported(
+            "this store cannot release a lock by force",
+        ))
+    }
+
+    /// Settings of the server under which it could lose a held lock, a sentence each.
+    async fn warnings(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,545 @@
+//! The life of one claim, as a state machine. It reads no clock, takes no lock and sends nothing.
+//!
+//! ```text
+//!              Granted              the last guard left,
+//!   Waiting ------------> Holding   or the lock is lost
+//!    |   |                   |
+//!    |   | gave up           v         Released, or it has
+//!    |   +--------------> Releasing    expired by now
+//!    |                       |
+//!    | gave up, and the      v
+//!    +--------------------> Ended
+//!      store has nothing
+//! ```
+//!
+//! [`ClaimState::next`] gives the state after an event. A state says when time alone will change it
+//! ([`deadline`](ClaimState::deadline)), and what the watchdog should send
+//! ([`due`](ClaimState::due)).
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::timing::{Backoff, RenewalTicks, drift_margin, whole_millis};
+use crate::backend::{Claim, Grant, Limits, Release, Renewal};
+use crate::{Error, ErrorKind, Token};
+
+/// An acquire that was never answered can arrive after its own release, and store the claim again.
+/// So the release of such a claim is repeated after these pauses.
+const RELEASE_REPEATS: [Duration; 4] = [
+    Duration::from_millis(50),
+    Duration::from_millis(200),
+    Duration::from_millis(500),
+    Duration::from_secs(2),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ClaimState {
+    pub(super) phase: Phase,
+    /// How many guards the claim has. An acquisition under way counts as one.
+    pub(super) hold_count: u32,
+    /// Acquires that were sent and not answered. Each may still arrive.
+    unanswered: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Waiting { in_store: bool },
+    Holding(Holding),
+    Releasing(Releasing),
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Holding {
+    pub(super) token: Token,
+    pub(super) granted_at: Instant,
+    /// Guards are valid until then. It is a margin short of what the store has promised.
+    pub(super) valid_until: Instant,
+    /// What the store promised in its last answer.
+    validity: Duration,
+    /// `None` while the watchdog renews the claim without end.
+    fixed_lease_ends: Option<Instant>,
+    min_hold_ends: Instant,
+    max_hold_ends: Option<Instant>,
+    renewal: Sending,
+    backoff: Backoff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Releasing {
+    ending: Ending,
+    min_hold_ends: Instant,
+    /// By then the store has dropped the claim by itself.
+    expires_at: Instant,
+    /// How many releases the store has answered.
+    answered: usize,
+    release: Sending,
+    backoff: Backoff,
+}
+
+/// Where a claim's next renewal or release stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sending {
+    Never,
+    At(Instant),
+    DueSince(Instant),
+    /// A renewal that has been due for so long that its answer may well come too late.
+    Overdue,
+    ByWatchdog,
+    ByCaller,
+}
+
+/// Why a claim no longer holds or waits. There is no way back from any of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Released,
+    LeaseOver,
+    NotRenewed,
+    MaxHold,
+    Gone,
+    Shutdown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Event {
+    /// Nothing but time has passed.
+    Tick,
+    AcquireSent,
+    AcquireAnswered {
+        in_store: bool,
+    },
+    /// Ignored if the grant took so long to arrive that nothing is left of it.
+    Granted {
+        grant: Grant,
+        sent: Instant,
+        starts_fixed_lease: bool,
+    },
+    /// The caller has all its names, so the minimum and the maximum hold begin.
+    HoldStarted {
+        max_hold: Option<Duration>,
+    },
+    /// A fixed lease is to run from now, once a renewal has been acknowledged.
+    LeaseRestarted,
+    Reentered,
+    /// A guard or an acquisition has gone, and the watchdog is to tell the store.
+    Dropped,
+    /// The same, but the caller tells the store itself.
+    ReleaseCalled,
+    /// It failed at that, or was cancelled.
+    CallerGaveUp,
+    /// The watchdog has taken the request that was [due](ClaimState::due).
+    WatchdogSent,
+    Renewed {
+        sent: Instant,
+        validity: Duration,
+        hold_count: u32,
+    },
+    /// A renewal found that the store no longer has the claim.
+    Gone,
+    RenewalFailed(Failure),
+    Released,
+    ReleaseFailed(Failure),
+    Shutdown,
+}
+
+/// How one try of a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Failure {
+    TimedOut,
+    Unavailable,
+    /// With an error that sending it again will not mend.
+    Refused,
+}
+
+/// A request for the watchdog to send. They sort in the order in which it should.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Due {
+    /// After `behind_at`, renewals are falling due faster than they are sent.
+    Renewal {
+        valid_until: Instant,
+        behind_at: Instant,
+    },
+    /// Sending these first would make the others overdue in turn, and lose every lock.
+    OverdueRenewal {
+        valid_until: Instant,
+    },
+    Release {
+        since: Instant,
+    },
+}
+
+/// What a transition depends on, besides the state and the event.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub(super) claim: &'a Claim,
+    pub(super) limits: &'a Limits,
+    pub(super) ticks: RenewalTicks,
+    pub(super) now: Instant,
+}
+
+impl ClaimState {
+    pub(super) const NEW: Self = Self {
+        phase: Phase::Waiting { in_store: false },
+        hold_count: 1,
+        unanswered: 0,
+    };
+
+    /// Time is applied first, so no late answer can extend a validity that has run out.
+    pub(super) fn next(self, event: Event, cx: Context<'_>) -> Self {
+        let mut state = self.at_time(cx);
+        match event {
+            Event::Reentered if state.ending().is_none() => state.hold_count += 1,
+            Event::Dropped | Event::ReleaseCalled => state.hold_count -= 1,
+            Event::AcquireSent if state.ending().is_none() => state.unanswered += 1,
+            Event::AcquireAnswered { .. } => state.unanswered -= 1,
+            _ => {}
+        }
+        state.phase = match state.phase {
+            Phase::Waiting { in_store } => state.waiting_next(in_store, event, cx),
+            Phase::Holding(holding) => holding.next(event, state.hold_count, cx),
+            Phase::Releasing(releasing) => releasing.next(event, &state, cx),
+            ended @ Phase::Ended(_) => ended,
+        };
+        state.at_time(cx)
+    }
+
+    fn at_time(self, cx: Context<'_>) -> Self {
+        let phase = match self.phase {
+            Phase::Holding(holding) => holding.at_time(cx),
+            Phase::Releasing(releasing) => releasing.at_time(cx.now),
+            timeless => timeless,
+        };
+        Self { phase, ..self }
+    }
+
+    fn waiting_next(&self, in_store: bool, event: Event, cx: Context<'_>) -> Phase {
+        let give_up = |ending, release| match in_store || self.unanswered > 0 {
+            true => Phase::Releasing(Releasing::new(ending, cx.now, release, cx)),
+            false => Phase::Ended(ending),
+        };
+        match event {
+            Event::AcquireAnswered { in_store } => Phase::Waiting { in_store },
+            Event::Granted {
+                grant,
+                sent,
+                starts_fixed_lease,
+            } => {
+                let holding = Holding::new(grant, sent, starts_fixed_lease, cx);
+                match cx.now < holding.valid_until {
+                    true => Phase::Holding(holding),
+                    false => self.phase,
+                }
+            }
+            Event::Dropped => give_up(Ending::Released, Sending::At(cx.now)),
+            Event::ReleaseCalled => give_up(Ending::Released, Sending::ByCaller),
+            Event::Shutdown => give_up(Ending::Shutdown, Sending::At(cx.now)),
+            _ => self.phase,
+        }
+    }
+
+    /// `None` while the claim waits or holds.
+    pub(super) fn ending(&self) -> Option<Ending> {
+        match self.phase {
+            Phase::Waiting { .. } | Phase::Holding(_) => None,
+            Phase::Releasing(Releasing { ending, .. }) | Phase::Ended(ending) => Some(ending),
+        }
+    }
+
+    /// When time alone will next change the state.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Holding(holding) => Some(match holding.renewal {
+                Sending::At(time) => time.min(holding.valid_until),
+                Sending::DueSince(_) => holding.overdue_at(),
+                _ => holding.valid_until,
+            }),
+            Phase::Releasing(releasing) => Some(match releasing.release {
+                Sending::At(time) => time.min(releasing.expires_at),
+                _ => releasing.expires_at,
+            }),
+            Phase::Waiting { .. } | Phase::Ended(_) => None,
+        }
+    }
+
+    /// What the watchdog should send now, and how that has fared so far.
+    pub(super) fn due(&self) -> Option<(Due, Backoff)> {
+        match self.phase {
+            Phase::Holding(Holding {
+                renewal,
+                valid_until,
+                validity,
+                backoff,
+                ..
+            }) => match renewal {
+                Sending::DueSince(since) => {
+                    let behind_at = since + RenewalTicks::max_interval(validity);
+                    Some((
+                        Due::Renewal {
+                            valid_until,
+                            behind_at,
+                        },
+                        backoff,
+                    ))
+                }
+                Sending::Overdue => Some((Due::OverdueRenewal { valid_until }, backoff)),
+                _ => None,
+            },
+            Phase::Releasing(Releasing {
+                release: Sending::DueSince(since),
+                backoff,
+                ..
+            }) => Some((Due::Release { since }, backoff)),
+            _ => None,
+        }
+    }
+
+    /// Whether an exiting process should wait for the watchdog to release the claim. It waits for
+    /// the first repeat too, but not for the rest.
+    pub(super) fn is_pending_release(&self) -> bool {
+        matches!(self.phase, Phase::Releasing(releasing)
+            if releasing.release != Sending::ByCaller && releasing.answered < 2)
+    }
+
+    /// The release to send now. It keeps what is left of the minimum hold.
+    pub(super) fn release(&self, cx: Context<'_>) -> Release {
+        let keep_for = match self.phase {
+            Phase::Releasing(releasing) => releasing.min_hold_ends - cx.now,
+            _ => Duration::ZERO,
+        };
+        Release::new(cx.claim.clone(), whole_millis(keep_for))
+    }
+
+    /// The renewal to send now, if the claim holds.
+    ///
+    /// It asks for no time past the end of a fixed lease or a maximum hold, so that the store frees
+    /// the lock then even if this process has stopped.
+    pub(super) fn renewal(&self, cx: Context<'_>) -> Option<Renewal> {
+        let Phase::Holding(holding) = self.phase else {
+            return None;
+        };
+        let full = cx.claim.lease();
+        let max_hold_ends =
+            (holding.max_hold_ends).and_then(|end| end.checked_add(drift_margin(full)));
+        let lease = (holding.fixed_lease_ends.into_iter().chain(max_hold_ends))
+            .map(|end| whole_millis(end - cx.now).max(cx.limits.least_lease))
+            .fold(full, Duration::min);
+        let claim = cx.claim.clone().with_lease(lease);
+        Some(Renewal::new(claim, holding.token, self.hold_count))
+    }
+}
+
+impl Holding {
+    fn new(grant: Grant, sent: Instant, starts_fixed_lease: bool, cx: Context<'_>) -> Self {
+        let mut holding = Self {
+            token: grant.token,
+            granted_at: cx.now,
+            valid_until: cx.now,
+            validity: Duration::ZERO,
+            fixed_lease_ends: starts_fixed_lease.then(|| sent + cx.claim.lease()),
+            min_hold_ends: cx.now,
+            max_hold_ends: None,
+            renewal: Sending::Never,
+            backoff: Backoff::default(),
+        };
+        holding.extend(sent, grant.validity, cx);
+        holding
+    }
+
+    fn next(mut self, event: Event, hold_count: u32, cx: Context<'_>) -> Phase {
+        let now = Sending::At(cx.now);
+        match event {
+            Event::Dropped if hold_count == 0 => return self.end(Ending::Released, now, cx),
+            Event::ReleaseCalled if hold_count == 0 => {
+                return self.end(Ending::Released, Sending::ByCaller, cx);
+            }
+            Event::Shutdown => return self.end(Ending::Shutdown, now, cx),
+            Event::Gone => return self.lose(Ending::Gone, cx),
+            Event::HoldStarted { max_hold } => {
+                self.min_hold_ends = cx.now + cx.claim.min_hold();
+                self.max_hold_ends = max_hold.and_then(|max_hold| cx.now.checked_add(max_hold));
+                self.valid_until = earlier(self.valid_until, self.max_hold_ends);
+            }
+            Event::LeaseRestarted | Event::Reentered | Event::ReleaseCalled => {
+                self.restart_lease(cx)
+            }
+            Event::Dropped => {
+                self.restart_lease(cx);
+                self.renewal = now;
+            }
+            Event::CallerGaveUp => self.renewal = now,
+            Event::WatchdogSent if self.renewal.is_due() => self.renewal = Sending::ByWatchdog,
+            Event::Renewed {
+                sent,
+                validity,
+                hold_count: recorded,
+            } => {
+                self.extend(sent, validity, cx);
+                if recorded != hold_count {
+                    // This renewal may have overwritten a newer count.
+                    self.renewal = now;
+                }
+            }
+            Event::RenewalFailed(failure) if self.renewal == Sending::ByWatchdog => {
+                self.renewal = retry(&mut self.backoff, failure, cx);
+            }
+            _ => {}
+        }
+        Phase::Holding(self)
+    }
+
+    fn at_time(mut self, cx: Context<'_>) -> Phase {
+        if cx.now >= self.valid_until {
+            let ending = match self.renewal {
+                _ if self.max_hold_ends == Some(self.valid_until) => Ending::MaxHold,
+                Sending::Never => Ending::LeaseOver,
+                _ => Ending::NotRenewed,
+            };
+            return self.lose(ending, cx);
+        }
+        self.renewal = self.renewal.at_time(cx.now);
+        if self.renewal.is_due() && cx.now >= self.overdue_at() {
+            self.renewal = Sending::Overdue;
+        }
+        Phase::Holding(self)
+    }
+
+    fn overdue_at(&self) -> Instant {
+        self.valid_until - self.validity / 6
+    }
+
+    fn restart_lease(&mut self, cx: Context<'_>) {
+        self.fixed_lease_ends = cx.claim.is_fixed().then(|| cx.now + cx.claim.lease());
+    }
+
+    /// Takes in the store's promise to keep the claim for `validity` from `sent`.
+    fn extend(&mut self, sent: Instant, validity: Duration, cx: Context<'_>) {
+        self.validity = validity.min(cx.claim.lease());
+        let expires = sent + self.validity;
+        let usable = earlier(expires, self.fixed_lease_ends) - drift_margin(self.validity);
+        self.valid_until = self.valid_until.max(earlier(usable, self.max_hold_ends));
+        self.backoff = Backoff::default();
+        self.renewal = if self.fixed_lease_ends.is_some_and(|end| expires >= end) {
+            Sending::Never
+        } else if self.max_hold_ends == Some(self.valid_until) {
+            // It needs no more time, but should still hear of a forced release.
+            Sending::At(cx.ticks.renewal_time(sent, cx.claim.lease()))
+        } else {
+            Sending::At(cx.ticks.renewal_time(sent, self.validity))
+        };
+    }
+
+    /// The holder gets its margin to stop in, before the release lets the next one in.
+    fn lose(self, ending: Ending, cx: Context<'_>) -> Phase {
+        let margin = drift_margin(match ending {
+            Ending::MaxHold => self.validity.min(cx.claim.waiting_lease()),
+            _ => self.validity,
+        });
+        let release = Sending::At(self.valid_until.min(cx.now) + margin);
+        self.end(ending, release, cx)
+    }
+
+    fn end(self, ending: Ending, release: Sending, cx: Context<'_>) -> Phase {
+        Releasing::new(ending, self.min_hold_ends, release, cx).at_time(cx.now)
+    }
+}
+
+impl Releasing {
+    fn new(ending: Ending, min_hold_ends: Instant, release: Sending, cx: Context<'_>) -> Self {
+        Self {
+            ending,
+            min_hold_ends,
+            expires_at: cx.now + cx.claim.granted_lease() + cx.limits.slack,
+            answered: 0,
+            release,
+            backoff: Backoff::default(),
+        }
+    }
+
+    fn next(mut self, event: Event, state: &ClaimState, cx: Context<'_>) -> Phase {
+        let awaits_margin = matches!(self.release, Sending::At(_))
+            && self.answered == 0
+            && !self.backoff.has_failed();
+        let is_callers = self.release == Sending::ByCaller;
+        match event {
+            Event::Dropped | Event::ReleaseCalled if state.hold_count == 0 && awaits_margin => {
+                self.release = Sending::At(cx.now);
+            }
+            Event::Shutdown if awaits_margin || is_callers => self.release = Sending::At(cx.now),
+            Event::CallerGaveUp if is_callers && state.hold_count == 0 => {
+                self.release = Sending::At(cx.now);
+            }
+            Event::WatchdogSent if self.release.is_due() => self.release = Sending::ByWatchdog,
+            Event::Released => match RELEASE_REPEATS.get(self.answered) {
+                Some(&pause) if state.unanswered > 0 => {
+                    self.answered += 1;
+                    self.release = Sending::At(cx.now + pause);
+                    self.backoff = Backoff::default();
+                }
+                _ => return Phase::Ended(self.ending),
+            },
+            Event::ReleaseFailed(Failure::Refused) => return Phase::Ended(self.ending),
+            Event::ReleaseFailed(failure) => self.release = retry(&mut self.backoff, failure, cx),
+            _ => {}
+        }
+        Phase::Releasing(self)
+    }
+
+    fn at_time(self, now: Instant) -> Phase {
+        if now >= self.expires_at {
+            return Phase::Ended(self.ending);
+        }
+        let release = self.release.at_time(now);
+        Phase::Releasing(Self { release, ..self })
+    }
+}
+
+impl Sending {
+    fn at_time(self, now: Instant) -> Self {
+        match self {
+            Self::At(time) if time <= now => Self::DueSince(time),
+            other => other,
+        }
+    }
+
+    fn is_due(self) -> bool {
+        matches!(self, Self::DueSince(_) | Self::Overdue)
+    }
+}
+
+impl Ending {
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::Released => "it was released",
+            Self::LeaseOver => "its fixed lease ran out",
+            Self::NotRenewed => "its lease could not be renewed in time",
+            Self::MaxHold => "its maximum hold was reached",
+            Self::Gone => "the store no longer has its claim",
+            Self::Shutdown => "the client was shut down",
+        }
+    }
+
+    pub(super) fn error(self, claim: &Claim) -> Error {
+        Error::new(ErrorKind::Lost, self.reason()).about(claim.name())
+    }
+}
+
+fn retry(backoff: &mut Backoff, failure: Failure, cx: Context<'_>) -> Sending {
+    let lease = cx.claim.waiting_lease();
+    if failure == Failure::TimedOut {
+        backoff.note_timeout();
+    }
+    let pause = backoff.next_pause(lease);
+    Sending::At(
+        cx.now
+            + if failure == Failure::Refused {
+                lease / 10
+            } else {
+                pause
+            },
+    )
+}
+
+fn earlier(time: Instant, limit: Option<Instant>) -> Instant {
+    limit.map_or(time, |limit| limit.min(time))
+}

@@ -1,0 +1,356 @@
+//! A client's claims by deadline, and the one place that applies an event to them.
+//!
+//! A claim's mutex is taken before the table's. Nothing is logged or recorded under either.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::admission::Class;
+use super::claim_state::{ClaimState, Context, Due, Ending, Event, Phase};
+use super::pending_releases::PendingReleases;
+use super::telemetry;
+use super::timing::{Backoff, RenewalTicks};
+use crate::backend::{Claim, Limits, Release, Renewal, Renewed};
+use crate::{Error, Result};
+
+/// One claim and its state. Guards keep it after it has left the table.
+pub(super) struct Entry {
+    pub(super) claim: Claim,
+    /// Keeps entries with one deadline apart.
+    number: u64,
+    state: Mutex<ClaimState>,
+    /// Notified when the claim ends, or a guard leaves it.
+    changed: Notify,
+}
+
+pub(super) struct Claims {
+    pub(super) limits: Limits,
+    pub(super) ticks: RenewalTicks,
+    pub(super) pending_releases: Arc<PendingReleases>,
+    table: Mutex<Table>,
+    earlier_deadline: Notify,
+    more_due: Notify,
+    closed: Notify,
+}
+
+#[derive(Default)]
+struct Table {
+    /// Every claim that has not ended.
+    by_deadline: BTreeMap<(Option<Instant>, u64), Arc<Entry>>,
+    /// Those for which the watchdog has a request to send, the most urgent first.
+    due: BTreeMap<Class, BTreeMap<(Due, u64), Arc<Entry>>>,
+    /// When the watchdog will wake by itself. Most new deadlines are later, and need not wake it.
+    wakes_at: Option<Instant>,
+    added: u64,
+    closed: bool,
+}
+
+impl Entry {
+    pub(super) fn state(&self) -> ClaimState {
+        *self.state.lock()
+    }
+}
+
+impl Claims {
+    pub(super) fn new(limits: Limits, pending_releases: PendingReleases) -> Self {
+        Self {
+            limits,
+            ticks: RenewalTicks {
+                origin: Instant::now(),
+            },
+            pending_releases: Arc::new(pending_releases),
+            table: Mutex::default(),
+            earlier_deadline: Notify::new(),
+            more_due: Notify::new(),
+            closed: Notify::new(),
+        }
+    }
+
+    pub(super) fn add(&self, claim: Claim) -> Result<Arc<Entry>> {
+        let mut table = self.table.lock();
+        if table.closed {
+            return Err(Error::invalid("the client was shut down"));
+        }
+        table.added += 1;
+        let entry = Arc::new(Entry {
+            claim,
+            number: table.added,
+            state: Mutex::new(ClaimState::NEW),
+            changed: Notify::new(),
+        });
+        table.insert(&entry, &ClaimState::NEW);
+        Ok(entry)
+    }
+
+    /// Gives the claim's new state, or `Lost` if it had ended before the event.
+    pub(super) fn apply(&self, entry: &Arc<Entry>, event: Event) -> Result<ClaimState> {
+        let (before, after) = self.transition(entry, event);
+        before
+            .ending()
+            .map_or(Ok(after), |ending| Err(ending.error(&entry.claim)))
+    }
+
+    /// Gives the claim's state just before the event, and after it.
+    pub(super) fn transition(&self, entry: &Arc<Entry>, event: Event) -> (ClaimState, ClaimState) {
+        let mut state = entry.state.lock();
+        // Read under the lock, so that no event is applied at an earlier time than anyone has seen.
+        let cx = self.context(entry, Instant::now());
+        let old = *state;
+        let before = old.next(Event::Tick, cx);
+        let new = before.next(event, cx);
+        *state = new;
+        self.move_in_table(entry, &old, &new);
+        let unreleased = (old.is_pending_release() && !before.is_pending_release())
+            .then(|| Error::unavailable("no release was answered").about(entry.claim.name()));
+        if let Some(error) = &unreleased {
+            self.pending_releases.note_failure(error.clone());
+        }
+        match (old.is_pending_release(), new.is_pending_release()) {
+            (false, true) => self.pending_releases.add(),
+            (true, false) => self.pending_releases.remove(event == Event::Released),
+            _ => {}
+        }
+        drop(state);
+
+        if new.ending() != old.ending() || new.hold_count < old.hold_count {
+            entry.changed.notify_waiters();
+        }
+        if let (Phase::Holding(holding), Some(ending)) = (old.phase, new.ending()) {
+            telemetry::hold_ended(&entry.claim, ending, cx.now - holding.granted_at);
+        }
+        if let Some(error) = &unreleased {
+            telemetry::release_abandoned(&entry.claim, error);
+        }
+        (before, new)
+    }
+
+    fn move_in_table(&self, entry: &Arc<Entry>, old: &ClaimState, new: &ClaimState) {
+        if Position::of(old) == Position::of(new) {
+            return;
+        }
+        let mut table = self.table.lock();
+        table.remove(entry, old);
+        table.insert(entry, new);
+        let is_earlier = |deadline| table.wakes_at.is_none_or(|wakes_at| deadline < wakes_at);
+        if new.deadline().is_some_and(is_earlier) {
+            table.wakes_at = new.deadline();
+            self.earlier_deadline.notify_one();
+        }
+        if new.due().is_some() {
+            self.more_due.notify_waiters();
+        }
+    }
+
+    fn context<'a>(&'a self, entry: &'a Entry, now: Instant) -> Context<'a> {
+        Context {
+            claim: &entry.claim,
+            limits: &self.limits,
+            ticks: self.ticks,
+            now,
+        }
+    }
+
+    /// How long the claim's guards stay valid, or `None` while it waits.
+    pub(super) fn valid_for(&self, entry: &Arc<Entry>) -> Result<Option<Duration>> {
+        Ok(match self.apply(entry, Event::Tick)?.phase {
+            Phase::Holding(holding) => Some(holding.valid_until - Instant::now()),
+            _ => None,
+        })
+    }
+
+    /// Ends once the claim has ended, holds with at most `warning` left, or `abandoned` says so.
+    pub(super) async fn expiring(
+        &self,
+        entry: &Arc<Entry>,
+        warning: Duration,
+        abandoned: impl Fn() -> bool,
+    ) {
+        loop {
+            let changed = entry.changed.notified();
+            match self.valid_for(entry) {
+                Ok(None) if !abandoned() => changed.await,
+                Ok(Some(left)) if left > warning && !abandoned() => {
+                    _ = timeout_at(Instant::now() + (left - warning), changed).await;
+                }
+                _ => return,
+            }
+        }
+    }
+
+    pub(super) async fn ended(&self, entry: &Arc<Entry>) -> Error {
+        loop {
+            self.expiring(entry, Duration::ZERO, || false).await;
+            if let Err(error) = self.valid_for(entry) {
+                return error;
+            }
+        }
+    }
+
+    /// The renewal for a try that begins at `sent`.
+    pub(super) fn renewal(&self, entry: &Arc<Entry>, sent: Instant) -> Result<Renewal> {
+        let renewal = self
+            .apply(entry, Event::Tick)?
+            .renewal(self.context(entry, sent));
+        renewal.ok_or_else(|| Ending::Gone.error(&entry.claim))
+    }
+
+    /// Applies the store's answer to a renewal, and fails unless the claim then holds.
+    pub(super) fn apply_renewed(
+        &self,
+        entry: &Arc<Entry>,
+        renewal: &Renewal,
+        sent: Instant,
+        answer: Renewed,
+    ) -> Result<()> {
+        let Renewed::ValidFor(validity) = answer else {
+            self.apply(entry, Event::Gone)?;
+            return Err(Ending::Gone.error(&entry.claim));
+        };
+        telemetry::renewed();
+        let hold_count = renewal.hold_count;
+        self.apply(
+            entry,
+            Event::Renewed {
+                sent,
+                validity,
+                hold_count,
+            },
+        )
+        .map(drop)
+    }
+
+    pub(super) fn release(&self, entry: &Entry) -> Release {
+        entry.state().release(self.context(entry, Instant::now()))
+    }
+
+    /// Applies each deadline when it comes. It never ends.
+    pub(super) async fn run_deadlines(&self) {
+        loop {
+            let next = self.table.lock().first_past_deadline(Instant::now());
+            match next {
+                Ok(entry) => _ = self.transition(&entry, Event::Tick),
+                Err(Some(time)) => _ = timeout_at(time, self.earlier_deadline.notified()).await,
+                Err(None) => self.earlier_deadline.notified().await,
+            }
+        }
+    }
+
+    pub(super) fn has_due(&self, class: Class) -> bool {
+        self.table.lock().first_due(class).is_some()
+    }
+
+    pub(super) async fn wait_for_due(&self, class: Class) {
+        loop {
+            let more_due = self.more_due.notified();
+            if self.has_due(class) {
+                return;
+            }
+            more_due.await;
+        }
+    }
+
+    /// The most urgent request of a class. The watchdog must send it, and apply its outcome.
+    pub(super) fn take_due(&self, class: Class) -> Option<(Arc<Entry>, Due, Backoff)> {
+        loop {
+            let entry = self.table.lock().first_due(class)?.clone();
+            let (before, _) = self.transition(&entry, Event::WatchdogSent);
+            if let Some((due, backoff)) = before.due() {
+                return Some((entry, due, backoff));
+            }
+        }
+    }
+
+    /// Refuses new claims from now on, and has the watchdog release those there are.
+    pub(super) fn close(&self) {
+        let entries: Vec<_> = {
+            let mut table = self.table.lock();
+            table.closed = true;
+            table.by_deadline.values().cloned().collect()
+        };
+        for entry in &entries {
+            self.transition(entry, Event::Shutdown);
+        }
+        self.closed.notify_one();
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.table.lock().closed
+    }
+
+    /// For the watchdog alone. By then every release is pending.
+    pub(super) async fn closed(&self) {
+        self.closed.notified().await;
+    }
+}
+
+/// Where the table keeps a claim in some state.
+#[derive(PartialEq)]
+struct Position {
+    deadline: Option<Instant>,
+    due: Option<(Class, Due)>,
+}
+
+impl Position {
+    fn of(state: &ClaimState) -> Option<Self> {
+        let with_class = |(due, backoff): (Due, Backoff)| match due {
+            _ if backoff.has_failed() => (Class::Retry, due),
+            Due::Release { .. } => (Class::Release, due),
+            Due::Renewal { .. } | Due::OverdueRenewal { .. } => (Class::Renewal, due),
+        };
+        (!matches!(state.phase, Phase::Ended(_))).then(|| Self {
+            deadline: state.deadline(),
+            due: state.due().map(with_class),
+        })
+    }
+}
+
+impl Table {
+    fn insert(&mut self, entry: &Arc<Entry>, state: &ClaimState) {
+        let Some(position) = Position::of(state) else {
+            return;
+        };
+        self.by_deadline
+            .insert((position.deadline, entry.number), entry.clone());
+        if let Some((class, due)) = position.due {
+            self.due
+                .entry(class)
+                .or_default()
+                .insert((due, entry.number), entry.clone());
+        }
+    }
+
+    fn remove(&mut self, entry: &Entry, state: &ClaimState) {
+        let Some(position) = Position::of(state) else {
+            return;
+        };
+        self.by_deadline.remove(&(position.deadline, entry.number));
+        if let Some((class, due)) = position.due {
+            self.due
+                .entry(class)
+                .or_default()
+                .remove(&(due, entry.number));
+        }
+    }
+
+    fn first_due(&self, class: Class) -> Option<&Arc<Entry>> {
+        self.due.get(&class)?.values().next()
+    }
+
+    /// A claim whose deadline has come, or else when to look again.
+    fn first_past_deadline(&mut self, now: Instant) -> Result<Arc<Entry>, Option<Instant>> {
+        let first = self.by_deadline.range((None, u64::MAX)..).next();
+        let deadline = match first {
+            Some((&(deadline, _), entry)) if deadline <= Some(now) => return Ok(entry.clone()),
+            first => first.and_then(|(&(deadline, _), _)| deadline),
+        };
+        // A time whose claim has left stays set, or each short hold would wake the thread.
+        let planned = self.wakes_at.filter(|&time| time > now);
+        self.wakes_at = planned.into_iter().chain(deadline).min();
+        Err(self.wakes_at)
+    }
+}

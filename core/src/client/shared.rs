@@ -1,0 +1,159 @@
+//! What all the handles of one client share, and the renewals and releases that callers await.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::admission::Class;
+use super::claim_state::{ClaimState, Ending, Event, Phase};
+use super::claims::{Claims, Entry};
+use super::local_queue::LocalQueues;
+use super::requests::Requests;
+use super::telemetry;
+use crate::Result;
+use crate::backend::{Claim, Released};
+
+/// Held by everything that can hold or take a lock. The watchdog stops when the last has gone.
+pub(super) struct Shared {
+    pub(super) claims: Arc<Claims>,
+    pub(super) requests: Requests,
+    pub(super) local_queues: LocalQueues,
+    pub(super) token_base: i64,
+    pub(super) timeout: Duration,
+    pub(super) label: Arc<str>,
+}
+
+impl Shared {
+    /// Renews a claim now, for its lease or for `at_least`, whichever is longer.
+    pub(super) async fn renew(
+        &self,
+        entry: &Arc<Entry>,
+        at_least: Duration,
+        until: Instant,
+    ) -> Result<()> {
+        let (claims, claim) = (&self.claims, &entry.claim);
+        let request = |sent| async move {
+            let mut renewal = claims.renewal(entry, sent)?;
+            let lease = renewal.claim.lease().max(at_least);
+            renewal.claim = renewal.claim.with_lease(lease);
+            Ok((self.requests.store.renew(&renewal).await?, renewal))
+        };
+        let sending = self
+            .requests
+            .send(Class::Renewal, claim.waiting_lease(), until, request);
+        let answer = tokio::select! {
+            biased;
+            lost = claims.ended(entry) => Err(lost),
+            answer = sending.instrument(telemetry::renew_span(claim)) => answer,
+        };
+        let answer = answer.map_err(|error| error.about(claim.name()))?;
+        let (renewed, renewal) = answer.value;
+        claims.apply_renewed(entry, &renewal, answer.sent, renewed)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.claims.close();
+    }
+}
+
+/// One of a claim's hold count, which is given back whatever happens to its holder.
+///
+/// It exists from before the first request is sent, so dropping it also cleans up a cancelled acquire.
+pub(super) struct ClaimRef {
+    shared: Arc<Shared>,
+    pub(super) entry: Arc<Entry>,
+    on_drop: Option<Event>,
+}
+
+impl ClaimRef {
+    pub(super) fn new(shared: &Arc<Shared>, claim: Claim) -> Result<Self> {
+        Ok(Self::counted(shared, shared.claims.add(claim)?))
+    }
+
+    /// Raises the hold count. `None` if the claim's last guard has already left.
+    pub(super) fn reenter(shared: &Arc<Shared>, entry: Arc<Entry>) -> Result<Option<Self>> {
+        let (before, _) = shared.claims.transition(&entry, Event::Reentered);
+        match before.ending() {
+            None => Ok(Some(Self::counted(shared, entry))),
+            Some(_) if before.hold_count == 0 => Ok(None),
+            Some(ending) => Err(ending.error(&entry.claim)),
+        }
+    }
+
+    fn counted(shared: &Arc<Shared>, entry: Arc<Entry>) -> Self {
+        Self {
+            shared: shared.clone(),
+            entry,
+            on_drop: Some(Event::Dropped),
+        }
+    }
+
+    /// Whatever this fails to do, or is cancelled in, is left to the watchdog.
+    pub(super) async fn release(mut self, within: Duration) -> Result<()> {
+        let until = Instant::now() + within;
+        let (before, after) = self
+            .shared
+            .claims
+            .transition(&self.entry, Event::ReleaseCalled);
+        self.on_drop = Some(Event::CallerGaveUp);
+        if let Some(ending) = before.ending() {
+            return Err(ending.error(&self.entry.claim));
+        }
+        match after.phase {
+            Phase::Holding(_) => self.record_hold_count(until).await?,
+            Phase::Releasing(_) => self.remove_from_store(&before, until).await?,
+            Phase::Waiting { .. } | Phase::Ended(_) => {}
+        }
+        if !self.entry.state().is_pending_release() {
+            self.on_drop = None;
+        }
+        Ok(())
+    }
+
+    async fn record_hold_count(&self, until: Instant) -> Result<()> {
+        let recorded = self.shared.renew(&self.entry, Duration::ZERO, until).await;
+        match self.entry.state().ending() {
+            // The owner's other guards have all been released in the meantime.
+            Some(Ending::Released) => Ok(()),
+            _ => recorded,
+        }
+    }
+
+    async fn remove_from_store(&self, before: &ClaimState, until: Instant) -> Result<()> {
+        let Shared {
+            claims, requests, ..
+        } = &*self.shared;
+        let claim = &self.entry.claim;
+        let request = |_| async { requests.store.release(&claims.release(&self.entry)).await };
+        let sending = requests.send(Class::Release, claim.waiting_lease(), until, request);
+        let answer = sending.instrument(telemetry::release_span(claim)).await;
+        let answer = answer.map_err(|error| error.about(claim.name()))?;
+
+        // "Gone" is a loss only if nothing else explains it: an earlier try, which leaves a minimum
+        // hold in place, the lease running out since the call, or a shutdown's release.
+        let was_lost = answer.value == Released::Gone
+            && (!answer.resent || !claims.release(&self.entry).keep_for.is_zero())
+            && matches!(before.phase, Phase::Holding(holding) if answer.sent < holding.valid_until)
+            && !claims.is_closed();
+        claims.transition(&self.entry, Event::Released);
+        match was_lost {
+            true => Err(Ending::Gone.error(claim)),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Drop for ClaimRef {
+    fn drop(&mut self) {
+        let claims = &self.shared.claims;
+        if let Some(event) = self.on_drop
+            && claims.transition(&self.entry, event).1.is_pending_release()
+        {
+            claims.pending_releases.wait_at_thread_exit();
+        }
+    }
+}
