@@ -1,14 +1,15 @@
 //! A child process that takes lines and answers in lines of JSON.
 
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::process::{ChildStdin, ChildStdout, Command};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 /// The process is expected to exit when its input closes, as it does when this is dropped.
 pub(crate) struct Helper {
+    child: Child,
     input: ChildStdin,
     output: Lines<BufReader<ChildStdout>>,
 }
@@ -20,6 +21,7 @@ impl Helper {
         Ok(Self {
             input: child.stdin.take().expect("it is piped"),
             output: BufReader::new(child.stdout.take().expect("it is piped")).lines(),
+            child,
         })
     }
 
@@ -27,8 +29,18 @@ impl Helper {
         self.input
             .write_all(format!("{request}\n").as_bytes())
             .await?;
+        self.answer().await
+    }
+
+    pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
         let line = self.output.next_line().await?;
         let line = line.context("the child process ended without an answer")?;
         serde_json::from_str(&line).with_context(|| format!("the child process said {line:?}"))
+    }
+
+    /// Closes the process's input, and waits until it has ended.
+    pub(crate) async fn finish(mut self) -> Result<ExitStatus> {
+        drop(self.input);
+        Ok(self.child.wait().await?)
     }
 }

@@ -4,12 +4,14 @@ mod chart;
 mod exclusion;
 mod helper;
 mod locks;
+mod overload;
 mod report;
 mod scale;
 mod stats;
 mod store;
 mod table;
 mod timed;
+mod usage;
 mod workload;
 
 use std::fs;
@@ -25,7 +27,7 @@ use crate::workload::Workload;
 
 /// Starts each store and measures distlock beside the usual locks on it.
 ///
-/// Build with --release. The whole run takes about eleven minutes.
+/// Build with --release. The commands workload needs distlock-cli built as well.
 #[derive(Parser)]
 struct Arguments {
     /// The stores to measure [default: all]
@@ -43,9 +45,12 @@ struct Arguments {
     /// The lease in the hold and idle workloads
     #[arg(long, default_value = "30s", value_parser = duration)]
     lease: Duration,
-    /// The number of locks in the hold and list workloads [default: as the targets say]
+    /// The number of locks in the hold, list, too-many and exit workloads [default: as the targets say]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     locks: Option<u32>,
+    /// The distlock command, for the commands workload [default: the one beside this program]
+    #[arg(long, value_name = "PATH")]
+    command: Option<PathBuf>,
     /// Where results.md, results.json and chart.svg go
     #[arg(long, default_value = "target/benchmark")]
     out: PathBuf,
@@ -57,6 +62,8 @@ struct Arguments {
 enum Role {
     #[command(hide = true)]
     Holder(scale::holder::Arguments),
+    #[command(hide = true)]
+    Overload(overload::Arguments),
 }
 
 fn duration(text: &str) -> Result<Duration> {
@@ -76,28 +83,35 @@ fn chosen<T: ValueEnum + PartialEq>(choice: &[T]) -> Vec<T> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    if let Some(Role::Holder(arguments)) = arguments.role {
-        return scale::holder::main(arguments).await;
+    match arguments.role {
+        Some(Role::Holder(arguments)) => return scale::holder::main(arguments).await,
+        Some(Role::Overload(arguments)) => return overload::main(arguments).await,
+        None => {}
     }
     let out = &arguments.out;
     fs::create_dir_all(out).with_context(|| format!("creating {}", out.display()))?;
 
     let workloads = chosen(&arguments.workloads);
-    let testbeds: Vec<_> = (chosen(&arguments.stores).into_iter())
-        .map(|store| (store, store.testbed()))
-        .collect();
+    let deployments: Vec<_> = (chosen(&arguments.stores).into_iter())
+        .map(|store| Ok((store, store.deploy()?)))
+        .collect::<Result<_>>()?;
     let mut report = Report::new(arguments.repeats, arguments.length);
-    for (store, testbed) in &testbeds {
+    for (store, deployment) in &deployments {
+        let Some(testbed) = deployment.testbed() else {
+            continue;
+        };
         let (repeats, length) = (arguments.repeats, arguments.length);
         let figures = timed::compare(*store, testbed, &workloads, repeats, length).await?;
         report.add_comparison(*store, figures);
     }
-    let sizes = scale::Sizes {
+    let beside_this = std::env::current_exe()?.with_file_name("distlock");
+    let settings = scale::Settings {
         lease: arguments.lease,
         locks: arguments.locks,
         length: arguments.length,
+        command: arguments.command.unwrap_or(beside_this),
     };
-    let (checks, failures) = scale::measure(&testbeds, &workloads, &sizes).await;
+    let (checks, failures) = scale::measure(&deployments, &workloads, &settings).await;
     report.checks.extend(checks);
 
     let tables = table::render(&report);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::stats::Summary;
 use crate::store::Store;
@@ -73,35 +73,55 @@ impl Metric {
 }
 
 /// One figure of distlock's, with its target if it has one.
-#[derive(Serialize)]
-pub(crate) struct Check {
-    pub(crate) store: Store,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Figure {
     pub(crate) what: String,
     pub(crate) value: f64,
     pub(crate) target: Option<Target>,
-    pub(crate) met: Option<bool>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Target {
     AtLeast(f64),
     AtMost(f64),
 }
 
-impl Check {
-    pub(crate) fn new(store: Store, what: String, value: f64, target: Option<Target>) -> Self {
-        let met = target.map(|target| match target {
-            Target::AtLeast(least) => value >= least,
-            Target::AtMost(most) => value <= most,
-        });
+impl Figure {
+    pub(crate) fn new(
+        what: impl Into<String>,
+        value: impl Into<f64>,
+        target: Option<Target>,
+    ) -> Self {
         Self {
-            store,
-            what,
-            value,
+            what: what.into(),
+            value: value.into(),
             target,
-            met,
         }
+    }
+
+    pub(crate) fn under(mut self, heading: &str) -> Self {
+        self.what = format!("{heading}: {}", self.what);
+        self
+    }
+}
+
+/// A figure on one store, and whether it meets its target.
+#[derive(Serialize)]
+pub(crate) struct Check {
+    pub(crate) store: Store,
+    #[serde(flatten)]
+    pub(crate) figure: Figure,
+    pub(crate) met: Option<bool>,
+}
+
+impl Check {
+    pub(crate) fn new(store: Store, figure: Figure) -> Self {
+        let met = figure.target.map(|target| match target {
+            Target::AtLeast(least) => figure.value >= least,
+            Target::AtMost(most) => figure.value <= most,
+        });
+        Self { store, figure, met }
     }
 }
 
@@ -134,9 +154,9 @@ impl Report {
         };
         for (&metric, summary) in &ours.metrics {
             let (ours, theirs) = (summary.median, baseline.metrics[&metric].median);
-            self.checks.push(if metric == Metric::ShareGap {
-                let what = "gap between contending clients' shares, %".to_owned();
-                Check::new(store, what, ours, Some(Target::AtMost(10.0)))
+            let figure = if metric == Metric::ShareGap {
+                let what = "gap between contending clients' shares, %";
+                Figure::new(what, ours, Some(Target::AtMost(10.0)))
             } else {
                 let ratio = if metric.more_is_better() {
                     ours / theirs
@@ -144,13 +164,9 @@ impl Report {
                     theirs / ours
                 };
                 let what = format!("{}, times as good as {}", metric.name(), baseline.lock);
-                Check::new(
-                    store,
-                    what,
-                    ratio,
-                    store.target(metric).map(Target::AtLeast),
-                )
-            });
+                Figure::new(what, ratio, store.target(metric).map(Target::AtLeast))
+            };
+            self.checks.push(Check::new(store, figure));
         }
         self.figures.extend(figures);
     }
@@ -173,7 +189,11 @@ mod tests {
         let mut report = Report::new(1, Duration::from_secs(1));
         let both = vec![figures("ours", 800.0, 0.5), figures("theirs", 1000.0, 80.0)];
         report.add_comparison(Store::Redis, both);
-        let verdicts: Vec<_> = report.checks.iter().map(|it| (it.value, it.met)).collect();
+        let verdicts: Vec<_> = report
+            .checks
+            .iter()
+            .map(|it| (it.figure.value, it.met))
+            .collect();
         assert_eq!(verdicts, [(0.8, Some(false)), (160.0, Some(true))]);
     }
 }

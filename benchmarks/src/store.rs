@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use distlock_testbed::{Setup, Testbed};
 use serde::Serialize;
+use tempfile::TempDir;
 
 use crate::locks::{Contender, curator, etcd, mysql, ours, redis};
 use crate::report::Metric;
@@ -15,6 +16,30 @@ pub(crate) enum Store {
     Etcd,
     Mysql,
     Zookeeper,
+    Sqlite,
+}
+
+/// Where a store keeps its locks during a run.
+pub(crate) enum Deployment {
+    Servers(Testbed),
+    Directory(TempDir),
+}
+
+impl Deployment {
+    pub(crate) async fn url(&self, namespace: &str) -> Result<String> {
+        match self {
+            Self::Servers(testbed) => testbed.url(namespace).await,
+            Self::Directory(it) => Ok(format!("sqlite://{}/{namespace}.db", it.path().display())),
+        }
+    }
+
+    /// SQLite has no servers, so no link to break or count, and no baseline.
+    pub(crate) fn testbed(&self) -> Option<&Testbed> {
+        match self {
+            Self::Servers(testbed) => Some(testbed),
+            Self::Directory(_) => None,
+        }
+    }
 }
 
 impl Store {
@@ -24,11 +49,12 @@ impl Store {
             Self::Etcd => "etcd",
             Self::Mysql => "MySQL",
             Self::Zookeeper => "ZooKeeper",
+            Self::Sqlite => "SQLite",
         }
     }
 
-    pub(crate) fn testbed(self) -> Testbed {
-        match self {
+    pub(crate) fn deploy(self) -> Result<Deployment> {
+        Ok(Deployment::Servers(match self {
             Self::Redis => Testbed::new(Setup::Redis),
             Self::Etcd => Testbed::new(Setup::Etcd),
             Self::Mysql => Testbed::new(Setup::Mysql),
@@ -38,7 +64,8 @@ impl Store {
                 "-Xmx2g",
                 "-Dznode.container.checkIntervalMs=60000",
             ]),
-        }
+            Self::Sqlite => return Ok(Deployment::Directory(TempDir::new()?)),
+        }))
     }
 
     /// distlock, then the baseline that the targets refer to, then any others.
@@ -59,6 +86,7 @@ impl Store {
                 Box::new(mysql::GetLock::new(url)),
             ],
             Self::Zookeeper => vec![ours, Box::new(curator::Curator::start(address).await?)],
+            Self::Sqlite => vec![ours],
         })
     }
 
@@ -69,6 +97,7 @@ impl Store {
             Self::Etcd => [0.95, 1.5, 4.0, 25.0],
             Self::Mysql => [0.9, 1.0, 1.2, 10.0],
             Self::Zookeeper => [1.0, 1.2, 1.0, 1.0],
+            Self::Sqlite => return None,
         };
         match metric {
             Metric::Solo => Some(solo),

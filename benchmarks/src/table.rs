@@ -43,7 +43,7 @@ fn checks(report: &Report) -> String {
     let mut checks: Vec<_> = report.checks.iter().collect();
     checks.sort_by_key(|check| check.store);
     let rows = checks.into_iter().map(|check| {
-        let target = match check.target {
+        let target = match check.figure.target {
             Some(Target::AtLeast(least)) => format!("at least {least}"),
             Some(Target::AtMost(most)) => format!("at most {most}"),
             None => String::new(),
@@ -52,8 +52,8 @@ fn checks(report: &Report) -> String {
         let store = check.store.title().to_owned();
         vec![
             store,
-            check.what.clone(),
-            rounded(check.value),
+            check.figure.what.clone(),
+            rounded(check.figure.value),
             target,
             met.to_owned(),
         ]

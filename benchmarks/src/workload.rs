@@ -32,6 +32,16 @@ pub(crate) enum Workload {
     Idle,
     /// Listing 100,000 locks
     List,
+    /// 50 and then 5,000 tasks want one name, give up soon, and try again
+    HotLock,
+    /// 1,000 acquires a second through an outage of 20 s
+    Outage,
+    /// 20,000 holds with a lease of 3 s
+    TooMany,
+    /// A `main` that returns with 20,000 guards
+    Exit,
+    /// 20 and then 200 `distlock run` commands queue on one name
+    Commands,
 }
 
 impl Workload {
@@ -49,7 +59,7 @@ impl Workload {
             Self::HandOff => Some(Plan::HandOffs { hold_ms: 20..50 }),
             // The range spans a polling interval, or a polling lock would always be in one phase.
             Self::LateHandOff => Some(Plan::HandOffs { hold_ms: 250..350 }),
-            Self::Queue | Self::Hold | Self::Idle | Self::List => None,
+            _ => None,
         }
     }
 }

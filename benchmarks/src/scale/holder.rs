@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use distlock::{Client, Guard};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
 use crate::helper::Helper;
+use crate::usage::memory_bytes;
 
 pub(super) const PREFIX: &str = "held-";
 
@@ -52,6 +53,14 @@ impl Holder {
     pub(super) async fn release(mut self) -> Result<()> {
         self.0.ask::<State>("release").await.map(drop)
     }
+
+    /// Has the process return from `main` with its guards, and waits until it has ended.
+    pub(super) async fn return_from_main(mut self) -> Result<()> {
+        self.0.ask::<State>("return").await?;
+        let status = self.0.finish().await?;
+        ensure!(status.success(), "the holder ended with {status}");
+        Ok(())
+    }
 }
 
 pub(crate) async fn main(arguments: Arguments) -> Result<()> {
@@ -63,40 +72,53 @@ pub(crate) async fn main(arguments: Arguments) -> Result<()> {
     tokio::time::sleep(short / 2).await;
     release(warm_up).await?;
 
-    let before = resident_bytes()?;
+    let before = memory_bytes("RssAnon")?;
     let mut guards = take(&client, PREFIX, arguments.locks, lease).await?;
     let mut requests = BufReader::new(tokio::io::stdin()).lines();
     while let Some(request) = requests.next_line().await? {
         let state = State {
             lost: guards.iter().filter(|guard| !guard.is_held()).count(),
-            bytes_per_hold: (resident_bytes()? - before) / f64::from(arguments.locks),
+            bytes_per_hold: (memory_bytes("RssAnon")? - before) / f64::from(arguments.locks),
         };
         if request == "release" {
             guards.retain(|guard| guard.is_held());
             release(std::mem::take(&mut guards)).await?;
         }
         println!("{}", serde_json::to_string(&state)?);
+        if request == "return" {
+            return Ok(());
+        }
     }
     // Dropping the guards would load the machine while the next store is measured.
     std::process::exit(0)
 }
 
-pub(super) async fn take(
+pub(crate) async fn take(
     client: &Client,
     prefix: &str,
     locks: u32,
     lease: Duration,
 ) -> Result<Vec<Guard>> {
-    let acquire = |number| {
+    Ok(acquire_each(client, prefix, locks, lease)
+        .try_collect()
+        .await?)
+}
+
+pub(crate) fn acquire_each(
+    client: &Client,
+    prefix: &str,
+    locks: u32,
+    lease: Duration,
+) -> impl Stream<Item = distlock::Result<Guard>> {
+    let acquire = move |number| {
         client
             .lock(format!("{prefix}{number}"))
             .ttl(lease)
             .acquire()
     };
-    let guards = stream::iter(0..locks)
+    stream::iter(0..locks)
         .map(acquire)
-        .buffer_unordered(AT_ONCE);
-    Ok(guards.try_collect().await?)
+        .buffer_unordered(AT_ONCE)
 }
 
 async fn release(guards: Vec<Guard>) -> Result<()> {
@@ -104,13 +126,4 @@ async fn release(guards: Vec<Guard>) -> Result<()> {
         .map(Guard::release)
         .buffer_unordered(AT_ONCE);
     Ok(releases.try_collect().await?)
-}
-
-fn resident_bytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let field = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"));
-    let kibibytes = field.context("no RssAnon in /proc/self/status")?;
-    Ok(kibibytes.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }

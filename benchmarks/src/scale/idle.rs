@@ -8,26 +8,25 @@ use distlock_testbed::Testbed;
 use tokio::task::JoinSet;
 
 use super::holder;
-use crate::report::{Check, Target};
-use crate::store::Store;
+use crate::report::{Figure, Target};
+use crate::store::Deployment;
 
 const WAITERS: u32 = 1000;
 
-pub(super) async fn measure(
-    store: Store,
-    testbed: &Testbed,
-    lease: Duration,
-) -> Result<Vec<Check>> {
+pub(super) async fn measure(deployment: &Deployment, lease: Duration) -> Result<Vec<Figure>> {
+    let Some(testbed) = deployment.testbed() else {
+        return Ok(Vec::new());
+    };
     let (one_name, a_name_each) = tokio::try_join!(
         round_trips_per_second(testbed, 1, lease),
         round_trips_per_second(testbed, WAITERS, lease),
     )?;
-    let check = |(names, rate)| {
+    let figure = |(names, rate)| {
         let what = format!("round trips /s of 1,000 idle waiters, {names}");
-        Check::new(store, what, rate, Some(Target::AtMost(50.0)))
+        Figure::new(what, rate, Some(Target::AtMost(50.0)))
     };
     Ok([("one name", one_name), ("a name each", a_name_each)]
-        .map(check)
+        .map(figure)
         .into())
 }
 
