@@ -67,7 +67,7 @@ mod blocking {
     use std::time::Duration;
 
     use distlock::blocking::{Hold, connect};
-    use distlock::{ErrorKind, Result};
+    use distlock::{CheckedRunError, ErrorKind, Result};
 
     #[test]
     fn threads_take_turns_with_rising_tokens() -> Result<()> {
@@ -116,6 +116,32 @@ mod blocking {
         assert_eq!(locks.force_release("job/1", Some(guard.token()))?.len(), 1);
         assert_eq!(guard.renew().unwrap_err().kind(), ErrorKind::Lost);
         locks.shutdown()
+    }
+
+    #[test]
+    fn checked_work_that_outlives_its_lock_gives_its_value_with_the_loss() -> Result<()> {
+        let locks = connect("memory://")?;
+        assert_eq!(locks.lock("a").run_checked(|_| 7)?, 7);
+        let short = locks.lock("a").lease(Duration::from_millis(300));
+        let outlived = short.run_checked(|hold| hold.lost().kind());
+        assert!(matches!(
+            outlived,
+            Err(CheckedRunError::Lost {
+                value: ErrorKind::Lost,
+                ..
+            })
+        ));
+        Ok(())
+    }
+
+    #[test]
+    fn cloning_a_guard_warns_and_does_not_keep_the_lock() -> Result<()> {
+        let guard = connect("memory://")?.lock("a").acquire()?;
+        #[expect(deprecated)]
+        let hold: Hold = guard.clone();
+        drop(guard);
+        assert!(!hold.is_held());
+        Ok(())
     }
 
     #[tokio::test]

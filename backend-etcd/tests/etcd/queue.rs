@@ -92,7 +92,9 @@ pub(crate) async fn a_long_queue_follows_the_grant_rule(
         Mode::Permits(2),
         Mode::Permits(9),
     ];
-    let (clients, observer) = ([cx.client().await?, cx.client().await?], cx.client().await?);
+    // Enough that no client has more waiters than it puts in the store.
+    let clients = try_join_all((0..4).map(|_| cx.client())).await?;
+    let observer = cx.client().await?;
     let mut random = fastrand::Rng::with_seed(2380);
     let mut mode = Mode::Exclusive;
     let mut queue = VecDeque::new();
@@ -101,7 +103,7 @@ pub(crate) async fn a_long_queue_follows_the_grant_rule(
             if random.u8(..4) == 0 {
                 mode = MODES[random.usize(..MODES.len())];
             }
-            let lock = clients[random.usize(..2)].lock("job");
+            let lock = clients[random.usize(..clients.len())].lock("job");
             let lock = match mode {
                 Mode::Shared => lock.shared(),
                 Mode::Permits(permits) => lock.permits(permits),

@@ -12,6 +12,8 @@ use crate::report::{Figure, Target};
 use crate::store::Deployment;
 
 const WAITERS: u32 = 1000;
+/// The rest of one client's waiters on a name wait inside it.
+const MAX_WAITING_IN_STORE: u32 = 32;
 
 pub(super) async fn measure(deployment: &Deployment, lease: Duration) -> Result<Vec<Figure>> {
     let Some(testbed) = deployment.testbed() else {
@@ -60,7 +62,7 @@ async fn round_trips_per_second(testbed: &Testbed, names: u32, lease: Duration) 
         queued += holders.status(name.to_string()).await?.waiters.len();
     }
     ensure!(
-        queued == WAITERS as usize,
+        queued == WAITERS.min(names * MAX_WAITING_IN_STORE) as usize,
         "{queued} of {WAITERS} waiters are in the store"
     );
     waiters.shutdown().await;

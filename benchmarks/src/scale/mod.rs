@@ -93,13 +93,14 @@ async fn run(
 
 /// Every task queues again as soon as it has released, so the queue keeps its length.
 async fn queue(store: Store, deployment: &Deployment, length: Duration) -> Result<Vec<Figure>> {
-    const CLIENTS: usize = 4;
+    // So few for each client that all of them wait in the store.
+    const TASKS: usize = 25;
     let mut ours = Distlock::new(deployment.url("queue").await?);
     let mut figures = Vec::new();
     for queued in [100, 1000] {
         let plan = Plan::Cycles {
-            clients: CLIENTS,
-            tasks: queued / CLIENTS,
+            clients: queued / TASKS,
+            tasks: TASKS,
             names: 1,
         };
         // Time for the queue to fill.

@@ -12,6 +12,9 @@ cases! {
     a_job_started_on_many_hosts_runs_once: [MinHold],
     a_maximum_ends_a_hold_that_is_being_renewed,
     a_maximum_ends_a_hold_with_a_longer_lease,
+    a_maximum_frees_the_lock_of_a_holder_that_has_stopped: [Scratch],
+    a_crash_before_the_last_name_leaves_no_minimum: [Scratch, MinHold],
+    a_minimum_on_several_names_outlasts_a_crash: [Scratch, MinHold],
 }
 
 async fn a_minimum_outlasts_the_release(cx: Context) -> Result<()> {
@@ -101,4 +104,36 @@ async fn ends_the_hold(cx: &Context, ttl: Duration, max_hold: Duration) -> Resul
     succeeds(&next, &hung)?;
     not_before(started, max_hold)?;
     refused(Lost, "renewing past the maximum", hung.renew().await).map(drop)
+}
+
+async fn a_maximum_frees_the_lock_of_a_holder_that_has_stopped(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let stopped = take(a.lock("x").ttl(LONG).at_most(cx.ttl())).await?;
+    a.set_severed(true);
+    // The lease is a fiftieth longer than the maximum.
+    let next = take_by(cx.after_expiry() + cx.ttl() / 10, b.lock("x")).await?;
+    a.set_severed(false);
+    succeeds(&next, &stopped)
+}
+
+async fn a_crash_before_the_last_name_leaves_no_minimum(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let _blocker = take(b.lock("y")).await?;
+    let _waiter = a
+        .enqueue(a.lock_all(["x", "y"]).ttl(cx.ttl()).at_least(LONG))
+        .await?;
+    a.set_severed(true);
+    let taken = take_by(cx.after_expiry(), b.lock("x")).await;
+    a.set_severed(false);
+    taken.map(drop)
+}
+
+async fn a_minimum_on_several_names_outlasts_a_crash(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let _both = take(a.lock_all(["x", "y"]).ttl(cx.ttl()).at_least(LONG)).await?;
+    a.set_severed(true);
+    sleep_until(cx.after_expiry()).await;
+    let outcome = try_join_all(["x", "y"].map(|name| busy(b.lock(name)))).await;
+    a.set_severed(false);
+    outcome.map(drop)
 }

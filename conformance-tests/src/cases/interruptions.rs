@@ -11,6 +11,7 @@ cases! {
     an_acquire_whose_reply_is_lost_is_not_busy_against_itself: [With(Link)],
     a_reentry_whose_reply_is_lost_counts_once: [With(Link)],
     releases_whose_replies_are_lost_count_once: [With(Link)],
+    a_resent_release_knows_that_its_minimum_hold_was_evicted: [With(Link), MinHold, Inspect, Evict],
     a_release_that_is_cut_off_is_left_to_expiry: [With(Link)],
     a_release_that_is_cancelled_goes_on: [With(Link)],
     a_release_during_any_request_of_a_waiter_is_noticed: [With(Link)],
@@ -135,6 +136,16 @@ async fn releases_whose_replies_are_lost_count_once(cx: Context) -> Result<()> {
     let next = waiter.granted_by(cx.soon()).await?;
     linger().await;
     still_holds(&next).await
+}
+
+async fn a_resent_release_knows_that_its_minimum_hold_was_evicted(cx: Context) -> Result<()> {
+    let (b, (a, proxy)) = (cx.actor().await?, cx.linked_and_warm().await?);
+    let kept = take(a.lock("kept").at_least(LONG)).await?;
+    let evicted = take(a.lock("evicted").at_least(LONG)).await?;
+    b.force_release("evicted", None).await?;
+    losing_reply(&proxy, 1, kept.release()).await?;
+    let released = losing_reply(&proxy, 1, evicted.release()).await;
+    refused(Lost, "releasing after a forced release", released).map(drop)
 }
 
 async fn a_release_that_is_cut_off_is_left_to_expiry(cx: Context) -> Result<()> {

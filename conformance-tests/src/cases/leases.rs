@@ -6,6 +6,7 @@ use crate::kit::*;
 
 cases! {
     a_fixed_lease_that_waited_starts_at_the_grant,
+    a_fixed_lease_is_not_stretched_in_the_store: [Scratch],
     a_fixed_lease_runs_out_on_time,
     a_fixed_lease_is_extended_by_hand,
     renewals_do_not_add_up,
@@ -30,6 +31,20 @@ async fn a_fixed_lease_that_waited_starts_at_the_grant(cx: Context) -> Result<()
     let third = take_by(cx.after_expiry(), c.lock("x")).await?;
     succeeds(&third, &second)?;
     not_before(released, cx.ttl())
+}
+
+async fn a_fixed_lease_is_not_stretched_in_the_store(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    // A store may grant a moment less than was asked, and is then asked for the rest.
+    let lease = 3 * cx.ttl();
+    let first = a.lock("x").lease(lease).acquire().await?;
+    let deadline = cx.soon() + lease;
+    sleep(lease / 2).await;
+    // The client's release would hide a longer lease in the store.
+    a.set_severed(true);
+    let second = take_by(deadline, b.lock("x")).await?;
+    a.set_severed(false);
+    succeeds(&second, &first)
 }
 
 async fn a_fixed_lease_runs_out_on_time(cx: Context) -> Result<()> {

@@ -14,6 +14,7 @@ mod modes;
 mod names;
 mod operate;
 mod outages;
+mod overload;
 mod reentrancy;
 mod release;
 mod requests;
@@ -29,6 +30,7 @@ const TOPICS: &[&[Case]] = &[
     exclusion::CASES,
     watchdog::CASES,
     outages::CASES,
+    overload::CASES,
     interruptions::CASES,
     access::CASES,
     servers::CASES,

@@ -2,7 +2,7 @@
 
 use std::future::pending;
 
-use distlock_core::RunError;
+use distlock_core::{CheckedRunError, RunError};
 
 use crate::kit::*;
 
@@ -15,6 +15,7 @@ cases! {
     shutdown_ends_holds_and_waits,
     run_returns_the_value_and_frees_the_lock,
     run_stops_its_work_when_the_lock_is_lost,
+    run_checked_gives_the_value_with_a_loss_that_the_release_finds: [Inspect, Evict],
 }
 
 /// Holds, lets `lose` do away with the guard, and expects the lock to come free at once.
@@ -140,5 +141,25 @@ async fn run_stops_its_work_when_the_lock_is_lost(cx: Context) -> Result<()> {
         matches!(ended, Err(RunError::Interrupted(_))),
         "past its lease, run gave {ended:?}"
     );
+    Ok(())
+}
+
+async fn run_checked_gives_the_value_with_a_loss_that_the_release_finds(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    ensure!(
+        a.lock("x").run_checked(async |_| 7).await? == 7,
+        "the value changed"
+    );
+    let evict = async |_| {
+        b.force_release("x", None)
+            .await
+            .map(|removed| removed.len())
+    };
+    let ended = a.lock("x").run_checked(evict).await;
+    ensure!(
+        matches!(ended, Err(CheckedRunError::Lost { value: Ok(1), .. })),
+        "after a forced release, run_checked gave {ended:?}"
+    );
+    ensure!(a.lock("x").run(evict).await?? == 1, "run hid the value");
     Ok(())
 }

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 pub(crate) struct Seen {
     pub(crate) acquires: usize,
     pub(crate) renewals: usize,
+    pub(crate) releases: usize,
     /// Every claim that the store has told to wait.
     pub(crate) told_to_wait: HashSet<ClaimId>,
     /// While this is set, no request leaves.
@@ -53,7 +54,7 @@ impl DistLock for Spy {
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
-        self.let_through(|_| {}).await;
+        self.let_through(|seen| seen.releases += 1).await;
         self.store.release(release).await
     }
 

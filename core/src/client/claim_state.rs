@@ -1,15 +1,16 @@
 //! The life of one claim, as a state machine. It reads no clock, takes no lock and sends nothing.
 //!
 //! ```text
-//!              Granted              the last guard left,
-//!   Waiting ------------> Holding   or the lock is lost
-//!    |   |                   |
-//!    |   | gave up           v         Released, or it has
-//!    |   +--------------> Releasing    expired by now
-//!    |                       |
-//!    | gave up, and the      v
-//!    +--------------------> Ended
-//!      store has nothing
+//!                   granted
+//!   Waiting ---------------------> Holding ------------------+
+//!    |   |                            |                      |
+//!    |   | gave up                    | released, or lost    | ran out with no
+//!    |   |                            v                      | renewal sent
+//!    |   +-----------------------> Releasing                 |
+//!    |                                |                      |
+//!    | gave up, with nothing          | answered, or expired |
+//!    | in the store                   v                      |
+//!    +-----------------------------> Ended <-----------------+
 //! ```
 //!
 //! [`ClaimState::next`] gives the state after an event. A state says when time alone will change it
@@ -389,15 +390,19 @@ impl Holding {
     }
 
     fn at_time(mut self, cx: Context<'_>) -> Phase {
+        self.renewal = self.renewal.at_time(cx.now);
         if cx.now >= self.valid_until {
             let ending = match self.renewal {
                 _ if self.max_hold_ends == Some(self.valid_until) => Ending::MaxHold,
                 Sending::Never => Ending::LeaseOver,
+                // The store is about to drop it anyway, and releases would delay other renewals.
+                unsent if unsent.is_due() && !self.backoff.has_failed() => {
+                    return Phase::Ended(Ending::NotRenewed);
+                }
                 _ => Ending::NotRenewed,
             };
             return self.lose(ending, cx);
         }
-        self.renewal = self.renewal.at_time(cx.now);
         if self.renewal.is_due() && cx.now >= self.overdue_at() {
             self.renewal = Sending::Overdue;
         }

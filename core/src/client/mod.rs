@@ -36,6 +36,8 @@ mod telemetry;
 
 // No clock, mutex or store is used from here on.
 mod claim_state;
+#[cfg(test)]
+mod claim_state_tests;
 
 mod timing;
 

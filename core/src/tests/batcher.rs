@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::backend::{Batcher, Carrier, async_trait};
+use crate::backend::{Backlog, Batcher, Carrier, Priority, async_trait};
 use crate::{ErrorKind, Result};
 
 const ROUND_TRIP: Duration = Duration::from_secs(1);
@@ -94,4 +94,17 @@ fn a_lane_ends_with_its_runtime() {
             .is_err()
     );
     assert_eq!(runtime().block_on(batcher.submit(1)).unwrap(), 2);
+}
+
+#[test]
+fn renewals_leave_first_then_releases_then_the_rest() {
+    use Priority::{Other, Release, Renewal};
+    let mut backlog = Backlog::<u32, ()>::default();
+    let priorities = [Other, Release, Renewal, Other, Renewal, Release];
+    let _replies: Vec<_> = (0..)
+        .zip(priorities)
+        .map(|(number, it)| backlog.push(it, number))
+        .collect();
+    assert_eq!(backlog.take_batch(3).0, [2, 4, 1]);
+    assert_eq!(backlog.take_batch(3).0, [5, 0, 3]);
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use tracing::span;
 
 use crate::backend::{Acquired, Claim, Grant, Release, Released, Renewal, Renewed, async_trait};
 use crate::{
@@ -22,7 +24,11 @@ const ON_DEAD_SHARD: &str = "dead/";
 pub(super) struct Plain {
     store: MemoryStore,
     longest_validity: Option<Duration>,
+    /// Whether it queues even the claims that ask not to be.
+    always_queues: bool,
     silent: AtomicBool,
+    /// What the next release fails with, and whether it is carried out all the same.
+    release_failure: Mutex<Option<(Error, bool)>>,
     reconnects: AtomicUsize,
 }
 
@@ -42,7 +48,7 @@ impl DistLock for Plain {
             match self
                 .reach()
                 .await
-                .acquire(&claim.clone().with_queueing(false))
+                .acquire(&claim.clone().with_queueing(self.always_queues))
                 .await?
             {
                 Acquired::Granted(grant) => Acquired::Granted(Grant::new(
@@ -66,7 +72,14 @@ impl DistLock for Plain {
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
-        self.reach().await.release(release).await
+        let failure = self.release_failure.lock().take();
+        let Some((error, arrives)) = failure else {
+            return self.reach().await.release(release).await;
+        };
+        if arrives {
+            self.store.release(release).await?;
+        }
+        Err(error)
     }
 
     fn reconnect(&self) {
@@ -257,4 +270,131 @@ fn a_thread_that_drops_a_guard_ends_only_after_the_release() {
             .locks
             .is_empty()
     );
+}
+
+#[test]
+fn dropping_the_last_client_in_async_code_waits_only_when_the_thread_ends() {
+    let (client, store) = client_on(Plain::default());
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap()
+    };
+    let silent = &store.silent;
+    let main = async move {
+        // With this lease, a release that meets the silence is tried again after 400 ms.
+        let guard = client
+            .lock("a")
+            .ttl(SECOND * 3 / 2)
+            .acquire()
+            .await
+            .unwrap();
+        silent.store(true, SeqCst);
+        let began = Instant::now();
+        drop((guard, client));
+        silent.store(false, SeqCst);
+        began.elapsed()
+    };
+    let blocked = std::thread::scope(|threads| threads.spawn(|| runtime().block_on(main)).join());
+    assert!(
+        blocked.unwrap() < 2 * SECOND,
+        "the drop waited for the store"
+    );
+    assert_eq!(
+        runtime()
+            .block_on(store.store.list("", None))
+            .unwrap()
+            .locks,
+        []
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_that_the_store_queues_is_withdrawn_at_once() -> Result<()> {
+    let (client, store) = client_on(Plain {
+        always_queues: true,
+        ..Plain::default()
+    });
+    let _holder = client.lock("a").acquire().await?;
+    let began = Instant::now();
+    assert!(client.lock("a").try_acquire().await?.is_none());
+    assert_eq!(began.elapsed(), Duration::ZERO);
+    assert_eq!(store.store.list("", None).await?.locks[0].waiters, []);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resent_release_reports_a_loss_unless_the_first_try_may_explain_it() -> Result<()> {
+    let broken = || Error::unavailable("the connection broke");
+    for (evicted, first_try, expected) in [
+        (true, (broken().unsent(), false), Err(ErrorKind::Lost)),
+        (false, (broken().unsent(), false), Ok(())),
+        (false, (broken(), true), Ok(())),
+    ] {
+        let (client, store) = client_on(Plain::default());
+        let guard = client.lock("a").acquire().await?;
+        if evicted {
+            Client::new(store.store.clone())?
+                .force_release("a", None)
+                .await?;
+        }
+        *store.release_failure.lock() = Some(first_try);
+        assert_eq!(
+            guard.release().await.map_err(|error| error.kind()),
+            expected
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_loss_of_one_name_outranks_a_failure_to_release_another() -> Result<()> {
+    let (client, store) = client_on(Plain::default());
+    let both = client.lock_all(["a", "b"]).acquire().await?;
+    Client::new(store.store.clone())?
+        .force_release("b", None)
+        .await?;
+    *store.release_failure.lock() = Some((Error::denied("not this key"), false));
+    assert_eq!(both.release().await.unwrap_err().kind(), ErrorKind::Lost);
+    Ok(())
+}
+
+/// A subscriber that uses the client, and so would deadlock under one of its mutexes.
+struct ChecksOnEachEvent(Hold, Arc<AtomicUsize>);
+
+impl tracing::Subscriber for ChecksOnEachEvent {
+    fn event(&self, _: &tracing::Event<'_>) {
+        self.1.fetch_add(usize::from(!self.0.is_held()), SeqCst);
+    }
+
+    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+        metadata.is_event()
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscriber_may_look_at_the_lock_whose_loss_it_logs() -> Result<()> {
+    let guard = Client::new(MemoryStore::new())?
+        .lock("a")
+        .lease(SECOND)
+        .acquire()
+        .await?;
+    let seen_lost = Arc::new(AtomicUsize::new(0));
+    // With one subscriber, `tracing` lets whichever test's thread comes first turn an event off.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+    let _logging =
+        tracing::subscriber::set_default(ChecksOnEachEvent(guard.hold(), seen_lost.clone()));
+    guard.lost().await;
+    assert_eq!(seen_lost.load(SeqCst), 1);
+    Ok(())
 }

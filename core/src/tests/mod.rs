@@ -4,5 +4,6 @@ mod batcher;
 mod client;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod overload;
 mod simulation;
 mod store_url;

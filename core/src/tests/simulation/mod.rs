@@ -1,5 +1,6 @@
 //! Seeded schedules under tokio's paused clock: clients contend through a network that delays,
-//! repeats, reorders and drops messages, and callers cancel anywhere.
+//! repeats, reorders and drops messages, and callers cancel anywhere. Some schedules add
+//! overload: a crowd of callers on a store that serves one request at a time.
 //!
 //! `DISTLOCK_SEED=N` runs one schedule, and `DISTLOCK_SCHEDULES=N` sets how many run.
 
@@ -40,10 +41,17 @@ fn simulate(seed: u64, weather: impl FnOnce() -> Weather) -> Record {
                 weather.is_calm(),
             )
         };
-        for worker in (0..4)
-            .map(|index| tokio::spawn(work(index)))
-            .collect::<Vec<_>>()
-        {
+        let mut workers: Vec<_> = (0..4).map(|index| tokio::spawn(work(index))).collect();
+        let join_crowd = |index| {
+            worker::join_crowd(
+                index,
+                clients[0].clone(),
+                referee.clone(),
+                weather.is_calm(),
+            )
+        };
+        workers.extend((0..weather.crowd).map(|index| tokio::spawn(join_crowd(index))));
+        for worker in workers {
             match timeout(LONGEST * 100, worker).await {
                 Ok(Ok(())) => {}
                 stopped => referee.object(format!("a worker hung or panicked: {stopped:?}")),

@@ -14,6 +14,8 @@ use crate::{DistLock, Error, Limits, MemoryStore, Result};
 pub(super) struct Weather {
     /// The chance of each fault, for each message.
     pub(super) fault_rate: f64,
+    /// How many more callers fall upon the first client. With any, the store takes time to serve.
+    pub(super) crowd: usize,
     /// Breaks the store, to show that the referee can tell.
     pub(super) skips_renewals: bool,
 }
@@ -22,6 +24,11 @@ impl Weather {
     pub(super) fn random() -> Self {
         Self {
             fault_rate: fastrand::choice([0.0, 0.03, 0.1, 0.3]).unwrap(),
+            crowd: if fastrand::u8(..50) == 0 {
+                fastrand::usize(100..700)
+            } else {
+                0
+            },
             skips_renewals: false,
         }
     }
@@ -73,6 +80,9 @@ impl Network {
             let (referee, claim, request) = (self.referee.clone(), claim.clone(), request.clone());
             tokio::spawn(async move {
                 weather.travel().await;
+                if weather.crowd > 0 {
+                    referee.wait_for_store().await;
+                }
                 let reply = request(&referee.store);
                 referee.audit(claim.name());
                 reply

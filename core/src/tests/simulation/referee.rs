@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::network::at_once;
 use crate::{DistLock, Hold, MemoryStore, Mode, Name, Token};
@@ -22,6 +22,7 @@ pub(super) struct Referee {
     valid: Mutex<Vec<(String, Hold)>>,
     min_holds: Mutex<Vec<(Name, Token, Instant)>>,
     record: Mutex<Record>,
+    store_is_busy_until: Mutex<Option<Instant>>,
 }
 
 impl Referee {
@@ -31,6 +32,16 @@ impl Referee {
 
     pub(super) fn object(&self, objection: String) {
         self.record.lock().objections.push(objection);
+    }
+
+    /// The store serves requests in turn, 4,000 a second.
+    pub(super) async fn wait_for_store(&self) {
+        let served_at = {
+            let mut busy_until = self.store_is_busy_until.lock();
+            let begins = Instant::now().max(busy_until.unwrap_or_else(Instant::now));
+            *busy_until.insert(begins + Duration::from_micros(250))
+        };
+        sleep_until(served_at).await;
     }
 
     pub(super) fn note_loss(&self) {

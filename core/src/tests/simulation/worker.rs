@@ -28,6 +28,33 @@ pub(super) async fn work(client: Client, referee: Arc<Referee>, calm: bool) {
     }
 }
 
+/// Takes the name that the crowd wants, or one of its own, and holds it for a moment.
+pub(super) async fn join_crowd(index: usize, client: Client, referee: Arc<Referee>, calm: bool) {
+    let name = if one_in(2) {
+        "a".to_owned()
+    } else {
+        format!("own/{index}")
+    };
+    let lock = client
+        .lock(name)
+        .ttl(millis(2500))
+        .wait(millis(fastrand::u64(..2000)));
+    match maybe_cancel(lock.acquire()).await {
+        Some(Ok(guard)) => {
+            referee.note_grant(guard.hold(), Mode::Exclusive);
+            if let Ok(error) = timeout(millis(2), guard.lost()).await
+                && calm
+            {
+                referee.object(format!("with no fault: {error}"));
+            }
+        }
+        Some(Err(error)) if calm && error.kind() != ErrorKind::TimedOut => {
+            referee.object(format!("{error}"))
+        }
+        _ => {}
+    }
+}
+
 struct Plan {
     names: &'static [&'static str],
     mode: Mode,
