@@ -1,6 +1,7 @@
 //! Drives the real command, as a user or a script would.
 
 mod admin;
+mod compatibility;
 mod jobs;
 mod protection;
 mod shell;
