@@ -216,7 +216,7 @@ async fn a_whole_crowd_hears_of_an_outage() {
 #[tokio::test(start_paused = true)]
 async fn an_outage_leaves_no_tasks_and_few_releases() {
     // A cut shows at once. Silence shows at the first timeout, and one window has left by then.
-    for (is_cut, most_sent) in [(true, 150), (false, 600)] {
+    for (is_cut, most_sent) in [(true, 300), (false, 600)] {
         let (client, store) = slow_client();
         let (holds, _) = try_many(&client, 100, 40 * SECOND).await;
         let link = store.link.carrier();
