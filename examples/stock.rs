@@ -29,7 +29,10 @@ async fn work(stock: &Path, locking: bool) -> Result<()> {
 
     loop {
         let sold = if locking {
-            locks.lock("stock/teapots").run(|_| sell_one(stock)).await?
+            locks
+                .lock("stock/teapots")
+                .run_checked(|_| sell_one(stock))
+                .await?
         } else {
             sell_one(stock).await
         };

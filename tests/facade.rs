@@ -1,4 +1,4 @@
-//! `connect` and the blocking client.
+//! `connect`, the blocking client, and what only some of the stores can do.
 
 use distlock::{ErrorKind, Result};
 
@@ -58,6 +58,49 @@ async fn a_store_that_is_compiled_out_names_its_feature() {
             "{scheme}: {error}"
         );
     }
+}
+
+#[cfg(all(feature = "redis", feature = "mysql", feature = "etcd"))]
+#[tokio::test]
+async fn a_release_that_could_not_connect_at_first_still_finds_a_forced_release()
+-> anyhow::Result<()> {
+    use std::time::Duration;
+
+    use distlock_conformance::{Fault, Fixture};
+    use distlock_testbed::{Setup, Testbed};
+
+    for setup in [Setup::Redis, Setup::Mysql, Setup::Etcd] {
+        let testbed = Testbed::new(setup);
+        let link = testbed.link("unsent").await?;
+        let operator = distlock::connect(testbed.url("unsent").await?).await?;
+        let locks = distlock::connect(&link.url).await?;
+        let guard = locks
+            .lock("a")
+            .ttl(Duration::from_secs(600))
+            .acquire()
+            .await?;
+        operator.force_release("a", None).await?;
+
+        link.proxy.apply(Fault::Cut);
+        // This finds out that the old connection is dead, so the release is not sent over it.
+        let probe = locks
+            .lock("b")
+            .wait(Duration::from_millis(1))
+            .acquire()
+            .await;
+        assert_eq!(probe.unwrap_err().kind(), ErrorKind::Unavailable);
+        let restore = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            link.proxy.restore();
+        };
+        let (released, ()) = tokio::join!(guard.release(), restore);
+        assert_eq!(
+            released.map_err(|error| error.kind()),
+            Err(ErrorKind::Lost),
+            "{setup:?}"
+        );
+    }
+    Ok(())
 }
 
 #[cfg(feature = "blocking")]
