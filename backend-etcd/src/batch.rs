@@ -63,7 +63,11 @@ impl Carrier for Transactions {
 
         let steps = (together.iter().map(|(_, write)| Step::Write(write)))
             .chain(prefixes.iter().map(|prefix| Step::Read(prefix)));
-        let mut outcomes = self.run(&Vec::from_iter(steps)).await?.into_iter();
+        let mut outcomes = match self.run(&Vec::from_iter(steps)).await {
+            // The whole batch gets this error, and the writes that went apart did reach the store.
+            Err(error) if !apart.is_empty() => return Err(error.with_unsent(false)),
+            outcomes => outcomes?.into_iter(),
+        };
         written.extend(together.iter().map(|(index, _)| *index).zip(&mut outcomes));
         let snapshots: HashMap<_, _> = prefixes.into_iter().zip(outcomes.map(snapshot)).collect();
 

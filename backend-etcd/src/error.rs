@@ -22,12 +22,9 @@ pub(crate) fn from_driver(error: DriverError) -> Error {
     };
     let never_connected = matches!(&error, DriverError::GRpcStatus(status)
         if causes(status).any(|cause| cause.is::<ConnectError>()));
-    let error = Error::new(kind, message).with_source(error);
-    if never_connected {
-        error.unsent()
-    } else {
-        error
-    }
+    Error::new(kind, message)
+        .with_source(error)
+        .with_unsent(never_connected)
 }
 
 /// For a reply that does not have the shape of its request.

@@ -121,7 +121,11 @@ impl EtcdStore {
         };
         let exchange = self.progress.track(async {
             loop {
-                let connection = self.connection.get(dial).await.map_err(Error::unsent)?;
+                let connection = self
+                    .connection
+                    .get(dial)
+                    .await
+                    .map_err(|error| error.with_unsent(true))?;
                 match work(connection.clone()).await {
                     Err(error) if is_stale_login(&error) => self.connection.discard(&connection),
                     Err(error) if error.kind() == ErrorKind::Unavailable => {
@@ -196,6 +200,8 @@ impl DistLock for EtcdStore {
             Ok(acquired)
         })
         .await
+        // It takes several exchanges, and one before the failed one may have stored the claim.
+        .map_err(|error| error.with_unsent(false))
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {

@@ -192,7 +192,10 @@ impl Carrier for Courier {
 
 impl Courier {
     async fn run(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
-        let mut connection = self.connection().await.map_err(Error::unsent)?;
+        // An acquire can take several jobs, so only of a removal is it sure that nothing was sent.
+        let only_removals = (jobs.iter()).all(|job| matches!(job.step, Some(Step::Remove { .. })));
+        let connecting = self.connection().await;
+        let mut connection = connecting.map_err(|error| error.with_unsent(only_removals))?;
         let mut to_ring = Vec::new();
         for _ in 0..MAX_TRIES {
             let (packet, plan) = self.plan(&jobs, &mut to_ring);

@@ -132,7 +132,10 @@ impl Courier {
 
     /// Sends again only calls that the server has refused to start.
     async fn run(&self, batch: &[Request]) -> Result<Vec<Result<Reply>>> {
-        let connection = self.connection().await.map_err(Error::unsent)?;
+        let connection = self
+            .connection()
+            .await
+            .map_err(|error| error.with_unsent(true))?;
         let mut values = vec![Value::Nil; batch.len()];
         let mut calls = self.group(batch);
         let (mut is_replicated, mut has_loaded) = (false, false);

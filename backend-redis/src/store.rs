@@ -142,7 +142,9 @@ impl DistLock for RedisStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1))
+        let mut limits = Limits::full(Duration::from_secs(1));
+        limits.sharded = self.servers.options().is_cluster();
+        limits
     }
 
     fn token_base(&self) -> i64 {

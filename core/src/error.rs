@@ -99,13 +99,14 @@ impl Error {
         self
     }
 
-    /// Records that the request surely did not reach the store, as when no connection could be made.
+    /// Records whether it is sure that nothing of the call reached the store, as when no connection
+    /// could be made. By default it is not.
     ///
-    /// If a release that failed so is sent again and finds the claim gone, the client knows that the
-    /// lock was lost.
+    /// An acquire that failed so needs no release. If a release that failed so is sent again and
+    /// finds the claim gone, the client knows that the lock was lost.
     #[must_use]
-    pub fn unsent(mut self) -> Self {
-        self.0.unsent = true;
+    pub fn with_unsent(mut self, unsent: bool) -> Self {
+        self.0.unsent = unsent;
         self
     }
 

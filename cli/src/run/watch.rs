@@ -44,6 +44,7 @@ impl Timing {
     /// A store may grant far less than the lease, and the grace must fit between its renewals.
     pub(super) fn fitted_to(self, hold: &Hold) -> Self {
         let validity = hold.valid_for();
+        // A tenth of the grace allows for the time that has passed since the grant.
         let covers_whole_job =
             |at_most: Duration| at_most.saturating_add(self.grace * 9 / 10) <= validity;
         if self.at_most.is_some_and(covers_whole_job) {

@@ -16,6 +16,9 @@ pub struct Limits {
     pub fair: bool,
     /// Whether a claim can stay for a minimum hold after its process has exited.
     pub min_hold: bool,
+    /// Whether its locks are spread over servers that fail apart. A failure then says little about
+    /// other locks, so even in an outage the client tries each request once.
+    pub sharded: bool,
 }
 
 impl Limits {
@@ -33,6 +36,7 @@ impl Limits {
             all_modes: true,
             fair: true,
             min_hold: true,
+            sharded: false,
         }
     }
 }

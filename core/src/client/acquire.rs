@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::admission::{Class, no_answer, too_many_locks};
 use super::claim_state::{Event, Phase};
 use super::claims::Entry;
-use super::local_queue::{LocalQueue, PlaceInStore};
+use super::local_queue::{LocalQueueRef, WaitPermit};
 use super::options::Terms;
 use super::owner::{Owner, OwnerSlot};
 use super::requests::Answer;
@@ -86,27 +86,27 @@ impl Acquisition<'_> {
                 owner_slot,
             }))
         };
-        let queue = local_queues.get(name);
         let new_claim = || self.terms.claim(name, self.wait != Wait::No);
 
         let mut owner_slot = None;
         if let Some(owner) = self.owner {
             let Some(slot) = self.wait_for_owner(owner, name).await else {
                 return self
-                    .check_store_answers(&queue, new_claim())
+                    .check_store_answers(&local_queues.get(name), new_claim())
                     .await
                     .map(|()| None);
             };
             if let Some(claim) = self.reenter(slot.upgrade())? {
                 drop(slot);
                 self.renew(&claim.entry, Duration::ZERO).await?;
-                let token = claims.renewal(&claim.entry, Instant::now())?.token;
+                let token = claims.renewal_request(&claim.entry, Instant::now())?.token;
                 return taken(claim, token, true, None);
             }
             owner_slot = Some(slot);
         }
 
         let claim = ClaimRef::new(self.shared, new_claim())?;
+        let queue = local_queues.get(name);
         let token = tokio::select! {
             biased;
             token = self.wait_for_grant(&claim.entry, &queue, is_last) => token?,
@@ -126,20 +126,24 @@ impl Acquisition<'_> {
     async fn wait_for_grant(
         &self,
         entry: &Arc<Entry>,
-        queue: &LocalQueue,
+        queue: &LocalQueueRef<'_>,
         is_last: bool,
     ) -> Result<Option<Token>> {
-        let mut place_in_store = None;
-        if self.wait == Wait::No {
+        let mut wait_permit = None;
+        let is_behind_others = if self.wait == Wait::No {
             self.refuse_if_long_overloaded().await?;
+            queue.has_waiters()
         } else {
-            place_in_store = self.wait_in_local_queue(queue).await?;
-            if place_in_store.is_none() {
-                return self
-                    .check_store_answers(queue, entry.claim.clone())
-                    .await
-                    .map(|()| None);
-            }
+            wait_permit = self.wait_in_local_queue(queue).await?;
+            wait_permit.is_none()
+        };
+        // Those ahead of a reader or a permit may all be getting in, and then so would it.
+        let may_have_room = self.terms.mode.capacity() > 1 && !queue.contact().was_busy;
+        if is_behind_others && !may_have_room {
+            return self
+                .check_store_answers(queue, entry.claim.clone())
+                .await
+                .map(|()| None);
         }
 
         // A fixed lease and a minimum hold begin only once every name is held: see `start_holds`.
@@ -154,11 +158,11 @@ impl Acquisition<'_> {
                 sent,
                 starts_fixed_lease,
             };
-            let state = self.shared.claims.apply(entry, event)?;
+            let state = self.shared.claims.apply_if_live(entry, event)?;
             Ok::<_, Error>(matches!(state.phase, Phase::Holding(_)))
         };
-        // An announced grant has only the time left from the queue. Others ask for their own.
-        let accepts_announcement = !starts_fixed_lease
+        // An announced grant has only the time left from the queue. A claim that needs more asks again.
+        let trusts_announcement = !starts_fixed_lease
             && self.terms.max_hold.is_none()
             && claim.min_hold().is_zero()
             && claim.lease() == claim.waiting_lease();
@@ -168,9 +172,7 @@ impl Acquisition<'_> {
         let mut _last_place = None;
         loop {
             let Answer { value, sent, .. } = self.send_acquire(entry, claim, class, queue).await?;
-            place_in_store
-                .iter_mut()
-                .for_each(PlaceInStore::note_joined);
+            wait_permit.iter_mut().for_each(WaitPermit::note_joined);
             let poll_at = |backoff: &mut Backoff| {
                 Instant::now() + jittered(backoff.next_pause(claim.lease()))
             };
@@ -192,7 +194,7 @@ impl Acquisition<'_> {
                         ask_again = ask_again.min(poll_at(&mut backoff));
                     }
                     if self.hears_of_grant(&mut place, ask_again).await
-                        && accepts_announcement
+                        && trusts_announcement
                         && sent.elapsed() < validity / 2
                         && accept(Grant::new(place.token, validity), sent)?
                     {
@@ -212,17 +214,21 @@ impl Acquisition<'_> {
         entry: &Arc<Entry>,
         claim: &Claim,
         class: Class,
-        queue: &LocalQueue,
+        queue: &LocalQueueRef<'_>,
     ) -> Result<Answer<Acquired>> {
         let Shared {
             claims, requests, ..
         } = &**self.shared;
         let request = |_| async {
-            claims.apply(entry, Event::AcquireSent)?;
-            let acquired = requests.store.acquire(claim).await?;
+            claims.apply_if_live(entry, Event::AcquireSent)?;
+            let acquired = requests.store.acquire(claim).await.inspect_err(|error| {
+                if error.is_unsent() {
+                    claims.apply(entry, Event::AcquireUnsent);
+                }
+            })?;
             let in_store = !matches!(acquired, Acquired::Busy);
-            claims.transition(entry, Event::AcquireAnswered { in_store });
-            queue.note_answer();
+            claims.apply(entry, Event::AcquireAnswered { in_store });
+            queue.note_answer(!matches!(acquired, Acquired::Granted(_)));
             Ok(acquired)
         };
         queue.note_request();
@@ -255,9 +261,9 @@ impl Acquisition<'_> {
     /// `None` if the wait ends first.
     async fn wait_in_local_queue<'q>(
         &self,
-        queue: &'q LocalQueue,
-    ) -> Result<Option<PlaceInStore<'q>>> {
-        let mut place = pin!(queue.place_in_store(self.terms.mode));
+        queue: &'q LocalQueueRef<'_>,
+    ) -> Result<Option<WaitPermit<'q>>> {
+        let mut place = pin!(queue.wait_permit(self.terms.mode));
         loop {
             match timeout_at(self.wait.cap(self.give_up_at(queue)), &mut place).await {
                 Ok(place) => return Ok(Some(place)),
@@ -273,7 +279,7 @@ impl Acquisition<'_> {
 
     /// For a wait that ends before its claim was sent: those ahead of it may be held up by an
     /// outage, not by a holder. One probe serves all who give up at about the same time.
-    async fn check_store_answers(&self, queue: &LocalQueue, unsent: Claim) -> Result<()> {
+    async fn check_store_answers(&self, queue: &LocalQueueRef<'_>, unsent: Claim) -> Result<()> {
         let (requests, began) = (&self.shared.requests, Instant::now());
         let contact = queue.contact();
         let admission = &requests.admission;
@@ -300,7 +306,7 @@ impl Acquisition<'_> {
                     requests.store.release(&probe)
                 })
                 .await?;
-            queue.note_answer();
+            queue.note_answer(queue.contact().was_busy);
         }
         Ok(())
     }
@@ -315,12 +321,9 @@ impl Acquisition<'_> {
         Err(too_many_locks())
     }
 
-    fn give_up_at(&self, queue: &LocalQueue) -> Instant {
-        let outage_began = queue
-            .contact()
-            .unanswered_since
-            .unwrap_or_else(Instant::now);
-        self.wait.give_up_at(outage_began, self.shared.timeout)
+    fn give_up_at(&self, queue: &LocalQueueRef<'_>) -> Instant {
+        self.wait
+            .give_up_at(queue.outage_began(), self.shared.timeout)
     }
 
     async fn renew(&self, entry: &Arc<Entry>, at_least: Duration) -> Result<()> {
@@ -331,7 +334,7 @@ impl Acquisition<'_> {
     /// Another acquisition by this owner may be under way. If it succeeds, this one re-enters.
     async fn wait_for_owner(&self, owner: &Owner, name: &Name) -> Option<OwnerSlot> {
         let until = match self.wait {
-            Wait::Unbounded { .. } => return Some(owner.slot(name).await),
+            Wait::Unbounded => return Some(owner.slot(name).await),
             Wait::Until(deadline) => deadline,
             Wait::No => Instant::now() + LAST_REQUEST,
         };
@@ -357,7 +360,7 @@ impl Acquisition<'_> {
         if terms.fixed || !terms.min_hold.is_zero() {
             let earlier = taken.iter().rev().skip(1).filter(|one| !one.reentered);
             try_join_all(earlier.map(|one| {
-                claims.transition(&one.claim.entry, Event::LeaseRestarted);
+                claims.apply(&one.claim.entry, Event::LeaseRestarted);
                 self.renew(&one.claim.entry, terms.min_hold)
             }))
             .await?;
@@ -366,7 +369,7 @@ impl Acquisition<'_> {
             claims.valid_for(&one.claim.entry)?;
         }
         for one in taken.iter_mut().filter(|one| !one.reentered) {
-            claims.transition(
+            claims.apply(
                 &one.claim.entry,
                 Event::HoldStarted {
                     max_hold: terms.max_hold,

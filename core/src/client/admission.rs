@@ -44,6 +44,8 @@ pub(super) struct Admission {
 
 #[derive(Default)]
 struct State {
+    /// See [`Limits::sharded`](crate::Limits::sharded).
+    sharded: bool,
     windows: [Window; CLASSES],
     admitted: u64,
     last_answer: Option<Instant>,
@@ -71,6 +73,16 @@ enum AskAgain {
 }
 
 impl Admission {
+    pub(super) fn new(sharded: bool) -> Self {
+        Self {
+            state: Mutex::new(State {
+                sharded,
+                ..State::default()
+            }),
+            ..Self::default()
+        }
+    }
+
     /// Waits until a request of this class may leave. Callers are served in arrival order.
     pub(super) async fn admit(self: &Arc<Self>, class: Class) -> Permit {
         let permit = |number, sent| Permit {
@@ -121,6 +133,10 @@ impl Admission {
         self.update(|state| state.overloaded_since = overloaded.then(Instant::now));
     }
 
+    pub(super) fn in_outage(&self) -> bool {
+        self.state.lock().outage.is_some()
+    }
+
     pub(super) fn overloaded_for(&self) -> Option<Duration> {
         self.state
             .lock()
@@ -149,15 +165,21 @@ impl State {
             return Err(AskAgain::OnChange);
         }
         let window = &mut self.windows[class as usize];
-        // Every renewal gets one try, as the outage may be that of another server of a cluster.
-        if self.outage.is_some() && class != Class::Renewal {
+        let waits_out_outage = match class {
+            // A held lock is worth a try, whatever happened to other requests.
+            Class::Renewal => false,
+            // The server that is down may not be this lock's.
+            Class::Release | Class::NewClaim => !self.sharded,
+            Class::Retry => true,
+        };
+        if self.outage.is_some() && waits_out_outage {
             window.take_probe(now)?;
         } else if window.in_flight.len() >= WINDOW {
             // More new claims on a silent link would only be more to release afterwards.
             if class == Class::NewClaim {
                 return Err(AskAgain::OnChange);
             }
-            window.clear_if_stuck(now)?;
+            window.forget_stuck_requests(now)?;
         }
         self.admitted += 1;
         window.in_flight.push_back((self.admitted, now));
@@ -177,7 +199,7 @@ impl Window {
         Ok(())
     }
 
-    fn clear_if_stuck(&mut self, now: Instant) -> Result<(), AskAgain> {
+    fn forget_stuck_requests(&mut self, now: Instant) -> Result<(), AskAgain> {
         let newest = self.in_flight.back().map_or(now, |&(_, sent)| sent);
         let stuck_at = newest + (3 * self.round_trip).max(MIN_STUCK_TIME);
         if now < stuck_at {

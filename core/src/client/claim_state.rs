@@ -22,8 +22,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::timing::{Backoff, RenewalTicks, drift_margin, whole_millis};
+use crate::Token;
 use crate::backend::{Claim, Grant, Limits, Release, Renewal};
-use crate::{Error, ErrorKind, Token};
 
 /// An acquire that was never answered can arrive after its own release, and store the claim again.
 /// So the release of such a claim is repeated after these pauses.
@@ -41,6 +41,8 @@ pub(super) struct ClaimState {
     pub(super) hold_count: u32,
     /// Acquires that were sent and not answered. Each may still arrive.
     unanswered: u32,
+    /// Set when the hold starts. It outlives the hold, so that a late release keeps it too.
+    min_hold_ends: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,34 +63,32 @@ pub(super) struct Holding {
     validity: Duration,
     /// `None` while the watchdog renews the claim without end.
     fixed_lease_ends: Option<Instant>,
-    min_hold_ends: Instant,
     max_hold_ends: Option<Instant>,
-    renewal: Sending,
+    renewal: NextRequest,
     backoff: Backoff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Releasing {
     ending: Ending,
-    min_hold_ends: Instant,
     /// By then the store has dropped the claim by itself.
     expires_at: Instant,
     /// How many releases the store has answered.
     answered: usize,
-    release: Sending,
+    release: NextRequest,
     backoff: Backoff,
 }
 
 /// Where a claim's next renewal or release stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Sending {
-    Never,
+enum NextRequest {
+    None,
     At(Instant),
     DueSince(Instant),
     /// A renewal that has been due for so long that its answer may well come too late.
     Overdue,
-    ByWatchdog,
-    ByCaller,
+    SentByWatchdog,
+    SentByCaller,
 }
 
 /// Why a claim no longer holds or waits. There is no way back from any of these.
@@ -107,6 +107,8 @@ pub(super) enum Event {
     /// Nothing but time has passed.
     Tick,
     AcquireSent,
+    /// That acquire failed before it reached the store.
+    AcquireUnsent,
     AcquireAnswered {
         in_store: bool,
     },
@@ -127,8 +129,10 @@ pub(super) enum Event {
     Dropped,
     /// The same, but the caller tells the store itself.
     ReleaseCalled,
-    /// It failed at that, or was cancelled.
-    CallerGaveUp,
+    /// That caller failed, or was cancelled, while it recorded a lower hold count.
+    CountAbandoned,
+    /// That caller failed, or was cancelled, while it removed the claim.
+    ReleaseAbandoned,
     /// The watchdog has taken the request that was [due](ClaimState::due).
     WatchdogSent,
     Renewed {
@@ -139,7 +143,7 @@ pub(super) enum Event {
     /// A renewal found that the store no longer has the claim.
     Gone,
     RenewalFailed(Failure),
-    Released,
+    ReleaseAnswered,
     ReleaseFailed(Failure),
     Shutdown,
 }
@@ -161,7 +165,7 @@ pub(super) enum Due {
         valid_until: Instant,
         behind_at: Instant,
     },
-    /// Sending these first would make the others overdue in turn, and lose every lock.
+    /// Sent after the renewals that can still succeed, so that overload loses only these.
     OverdueRenewal {
         valid_until: Instant,
     },
@@ -184,6 +188,7 @@ impl ClaimState {
         phase: Phase::Waiting { in_store: false },
         hold_count: 1,
         unanswered: 0,
+        min_hold_ends: None,
     };
 
     /// Time is applied first, so no late answer can extend a validity that has run out.
@@ -193,7 +198,10 @@ impl ClaimState {
             Event::Reentered if state.ending().is_none() => state.hold_count += 1,
             Event::Dropped | Event::ReleaseCalled => state.hold_count -= 1,
             Event::AcquireSent if state.ending().is_none() => state.unanswered += 1,
-            Event::AcquireAnswered { .. } => state.unanswered -= 1,
+            Event::AcquireAnswered { .. } | Event::AcquireUnsent => state.unanswered -= 1,
+            Event::HoldStarted { .. } if state.ending().is_none() => {
+                state.min_hold_ends = Some(cx.now + cx.claim.min_hold());
+            }
             _ => {}
         }
         state.phase = match state.phase {
@@ -216,7 +224,7 @@ impl ClaimState {
 
     fn waiting_next(&self, in_store: bool, event: Event, cx: Context<'_>) -> Phase {
         let give_up = |ending, release| match in_store || self.unanswered > 0 {
-            true => Phase::Releasing(Releasing::new(ending, cx.now, release, cx)),
+            true => Phase::Releasing(Releasing::new(ending, release, cx)),
             false => Phase::Ended(ending),
         };
         match event {
@@ -232,9 +240,9 @@ impl ClaimState {
                     false => self.phase,
                 }
             }
-            Event::Dropped => give_up(Ending::Released, Sending::At(cx.now)),
-            Event::ReleaseCalled => give_up(Ending::Released, Sending::ByCaller),
-            Event::Shutdown => give_up(Ending::Shutdown, Sending::At(cx.now)),
+            Event::Dropped => give_up(Ending::Released, NextRequest::At(cx.now)),
+            Event::ReleaseCalled => give_up(Ending::Released, NextRequest::SentByCaller),
+            Event::Shutdown => give_up(Ending::Shutdown, NextRequest::At(cx.now)),
             _ => self.phase,
         }
     }
@@ -251,12 +259,12 @@ impl ClaimState {
     pub(super) fn deadline(&self) -> Option<Instant> {
         match self.phase {
             Phase::Holding(holding) => Some(match holding.renewal {
-                Sending::At(time) => time.min(holding.valid_until),
-                Sending::DueSince(_) => holding.overdue_at(),
+                NextRequest::At(time) => time.min(holding.valid_until),
+                NextRequest::DueSince(_) => holding.overdue_at(),
                 _ => holding.valid_until,
             }),
             Phase::Releasing(releasing) => Some(match releasing.release {
-                Sending::At(time) => time.min(releasing.expires_at),
+                NextRequest::At(time) => time.min(releasing.expires_at),
                 _ => releasing.expires_at,
             }),
             Phase::Waiting { .. } | Phase::Ended(_) => None,
@@ -273,7 +281,7 @@ impl ClaimState {
                 backoff,
                 ..
             }) => match renewal {
-                Sending::DueSince(since) => {
+                NextRequest::DueSince(since) => {
                     let behind_at = since + RenewalTicks::max_interval(validity);
                     Some((
                         Due::Renewal {
@@ -283,11 +291,11 @@ impl ClaimState {
                         backoff,
                     ))
                 }
-                Sending::Overdue => Some((Due::OverdueRenewal { valid_until }, backoff)),
+                NextRequest::Overdue => Some((Due::OverdueRenewal { valid_until }, backoff)),
                 _ => None,
             },
             Phase::Releasing(Releasing {
-                release: Sending::DueSince(since),
+                release: NextRequest::DueSince(since),
                 backoff,
                 ..
             }) => Some((Due::Release { since }, backoff)),
@@ -299,15 +307,14 @@ impl ClaimState {
     /// the first repeat too, but not for the rest.
     pub(super) fn is_pending_release(&self) -> bool {
         matches!(self.phase, Phase::Releasing(releasing)
-            if releasing.release != Sending::ByCaller && releasing.answered < 2)
+            if releasing.release != NextRequest::SentByCaller && releasing.answered < 2)
     }
 
     /// The release to send now. It keeps what is left of the minimum hold.
-    pub(super) fn release(&self, cx: Context<'_>) -> Release {
-        let keep_for = match self.phase {
-            Phase::Releasing(releasing) => releasing.min_hold_ends - cx.now,
-            _ => Duration::ZERO,
-        };
+    pub(super) fn release_request(&self, cx: Context<'_>) -> Release {
+        let keep_for = self
+            .min_hold_ends
+            .map_or(Duration::ZERO, |end| end - cx.now);
         Release::new(cx.claim.clone(), whole_millis(keep_for))
     }
 
@@ -315,7 +322,7 @@ impl ClaimState {
     ///
     /// It asks for no time past the end of a fixed lease or a maximum hold, so that the store frees
     /// the lock then even if this process has stopped.
-    pub(super) fn renewal(&self, cx: Context<'_>) -> Option<Renewal> {
+    pub(super) fn renewal_request(&self, cx: Context<'_>) -> Option<Renewal> {
         let Phase::Holding(holding) = self.phase else {
             return None;
         };
@@ -338,9 +345,8 @@ impl Holding {
             valid_until: cx.now,
             validity: Duration::ZERO,
             fixed_lease_ends: starts_fixed_lease.then(|| sent + cx.claim.lease()),
-            min_hold_ends: cx.now,
             max_hold_ends: None,
-            renewal: Sending::Never,
+            renewal: NextRequest::None,
             backoff: Backoff::default(),
         };
         holding.extend(sent, grant.validity, cx);
@@ -348,16 +354,15 @@ impl Holding {
     }
 
     fn next(mut self, event: Event, hold_count: u32, cx: Context<'_>) -> Phase {
-        let now = Sending::At(cx.now);
+        let now = NextRequest::At(cx.now);
         match event {
             Event::Dropped if hold_count == 0 => return self.end(Ending::Released, now, cx),
             Event::ReleaseCalled if hold_count == 0 => {
-                return self.end(Ending::Released, Sending::ByCaller, cx);
+                return self.end(Ending::Released, NextRequest::SentByCaller, cx);
             }
             Event::Shutdown => return self.end(Ending::Shutdown, now, cx),
             Event::Gone => return self.lose(Ending::Gone, cx),
             Event::HoldStarted { max_hold } => {
-                self.min_hold_ends = cx.now + cx.claim.min_hold();
                 self.max_hold_ends = max_hold.and_then(|max_hold| cx.now.checked_add(max_hold));
                 self.valid_until = earlier(self.valid_until, self.max_hold_ends);
             }
@@ -368,8 +373,10 @@ impl Holding {
                 self.restart_lease(cx);
                 self.renewal = now;
             }
-            Event::CallerGaveUp => self.renewal = now,
-            Event::WatchdogSent if self.renewal.is_due() => self.renewal = Sending::ByWatchdog,
+            Event::CountAbandoned => self.renewal = now,
+            Event::WatchdogSent if self.renewal.is_due() => {
+                self.renewal = NextRequest::SentByWatchdog
+            }
             Event::Renewed {
                 sent,
                 validity,
@@ -381,7 +388,7 @@ impl Holding {
                     self.renewal = now;
                 }
             }
-            Event::RenewalFailed(failure) if self.renewal == Sending::ByWatchdog => {
+            Event::RenewalFailed(failure) if self.renewal == NextRequest::SentByWatchdog => {
                 self.renewal = retry(&mut self.backoff, failure, cx);
             }
             _ => {}
@@ -394,9 +401,9 @@ impl Holding {
         if cx.now >= self.valid_until {
             let ending = match self.renewal {
                 _ if self.max_hold_ends == Some(self.valid_until) => Ending::MaxHold,
-                Sending::Never => Ending::LeaseOver,
-                // The store is about to drop it anyway, and releases would delay other renewals.
-                unsent if unsent.is_due() && !self.backoff.has_failed() => {
+                NextRequest::None => Ending::LeaseOver,
+                // It needs no release, which would only delay other renewals.
+                _ if self.expires_by_itself(cx) => {
                     return Phase::Ended(Ending::NotRenewed);
                 }
                 _ => Ending::NotRenewed,
@@ -404,9 +411,16 @@ impl Holding {
             return self.lose(ending, cx);
         }
         if self.renewal.is_due() && cx.now >= self.overdue_at() {
-            self.renewal = Sending::Overdue;
+            self.renewal = NextRequest::Overdue;
         }
         Phase::Holding(self)
+    }
+
+    /// Whether the store drops the claim as its validity ends. One that promised much less than the
+    /// lease, or was sent a renewal that it did not answer, may keep it for longer.
+    fn expires_by_itself(&self, cx: Context<'_>) -> bool {
+        let no_renewal_sent = self.renewal.is_due() && !self.backoff.has_failed();
+        no_renewal_sent && self.validity + cx.limits.slack >= cx.claim.lease()
     }
 
     fn overdue_at(&self) -> Instant {
@@ -425,12 +439,12 @@ impl Holding {
         self.valid_until = self.valid_until.max(earlier(usable, self.max_hold_ends));
         self.backoff = Backoff::default();
         self.renewal = if self.fixed_lease_ends.is_some_and(|end| expires >= end) {
-            Sending::Never
+            NextRequest::None
         } else if self.max_hold_ends == Some(self.valid_until) {
             // It needs no more time, but should still hear of a forced release.
-            Sending::At(cx.ticks.renewal_time(sent, cx.claim.lease()))
+            NextRequest::At(cx.ticks.renewal_time(sent, cx.claim.lease()))
         } else {
-            Sending::At(cx.ticks.renewal_time(sent, self.validity))
+            NextRequest::At(cx.ticks.renewal_time(sent, self.validity))
         };
     }
 
@@ -440,20 +454,19 @@ impl Holding {
             Ending::MaxHold => self.validity.min(cx.claim.waiting_lease()),
             _ => self.validity,
         });
-        let release = Sending::At(self.valid_until.min(cx.now) + margin);
+        let release = NextRequest::At(self.valid_until.min(cx.now) + margin);
         self.end(ending, release, cx)
     }
 
-    fn end(self, ending: Ending, release: Sending, cx: Context<'_>) -> Phase {
-        Releasing::new(ending, self.min_hold_ends, release, cx).at_time(cx.now)
+    fn end(self, ending: Ending, release: NextRequest, cx: Context<'_>) -> Phase {
+        Releasing::new(ending, release, cx).at_time(cx.now)
     }
 }
 
 impl Releasing {
-    fn new(ending: Ending, min_hold_ends: Instant, release: Sending, cx: Context<'_>) -> Self {
+    fn new(ending: Ending, release: NextRequest, cx: Context<'_>) -> Self {
         Self {
             ending,
-            min_hold_ends,
             expires_at: cx.now + cx.claim.granted_lease() + cx.limits.slack,
             answered: 0,
             release,
@@ -462,23 +475,27 @@ impl Releasing {
     }
 
     fn next(mut self, event: Event, state: &ClaimState, cx: Context<'_>) -> Phase {
-        let awaits_margin = matches!(self.release, Sending::At(_))
+        let first_try_is_planned = matches!(self.release, NextRequest::At(_))
             && self.answered == 0
             && !self.backoff.has_failed();
-        let is_callers = self.release == Sending::ByCaller;
+        let is_callers = self.release == NextRequest::SentByCaller;
         match event {
-            Event::Dropped | Event::ReleaseCalled if state.hold_count == 0 && awaits_margin => {
-                self.release = Sending::At(cx.now);
+            Event::Dropped | Event::ReleaseCalled
+                if state.hold_count == 0 && first_try_is_planned =>
+            {
+                self.release = NextRequest::At(cx.now);
             }
-            Event::Shutdown if awaits_margin || is_callers => self.release = Sending::At(cx.now),
-            Event::CallerGaveUp if is_callers && state.hold_count == 0 => {
-                self.release = Sending::At(cx.now);
+            Event::Shutdown if first_try_is_planned || is_callers => {
+                self.release = NextRequest::At(cx.now)
             }
-            Event::WatchdogSent if self.release.is_due() => self.release = Sending::ByWatchdog,
-            Event::Released => match RELEASE_REPEATS.get(self.answered) {
+            Event::ReleaseAbandoned if is_callers => self.release = NextRequest::At(cx.now),
+            Event::WatchdogSent if self.release.is_due() => {
+                self.release = NextRequest::SentByWatchdog
+            }
+            Event::ReleaseAnswered => match RELEASE_REPEATS.get(self.answered) {
                 Some(&pause) if state.unanswered > 0 => {
                     self.answered += 1;
-                    self.release = Sending::At(cx.now + pause);
+                    self.release = NextRequest::At(cx.now + pause);
                     self.backoff = Backoff::default();
                 }
                 _ => return Phase::Ended(self.ending),
@@ -499,7 +516,7 @@ impl Releasing {
     }
 }
 
-impl Sending {
+impl NextRequest {
     fn at_time(self, now: Instant) -> Self {
         match self {
             Self::At(time) if time <= now => Self::DueSince(time),
@@ -523,19 +540,15 @@ impl Ending {
             Self::Shutdown => "the client was shut down",
         }
     }
-
-    pub(super) fn error(self, claim: &Claim) -> Error {
-        Error::new(ErrorKind::Lost, self.reason()).about(claim.name())
-    }
 }
 
-fn retry(backoff: &mut Backoff, failure: Failure, cx: Context<'_>) -> Sending {
+fn retry(backoff: &mut Backoff, failure: Failure, cx: Context<'_>) -> NextRequest {
     let lease = cx.claim.waiting_lease();
     if failure == Failure::TimedOut {
         backoff.note_timeout();
     }
     let pause = backoff.next_pause(lease);
-    Sending::At(
+    NextRequest::At(
         cx.now
             + if failure == Failure::Refused {
                 lease / 10

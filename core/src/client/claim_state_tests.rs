@@ -115,7 +115,7 @@ fn each_event_in_each_state() {
     let released_by_caller = holding.at(100, ReleaseCalled);
     let releasing = holding.at(100, Dropped).at(100, WatchdogSent);
     let cancelled = sent.at(100, Dropped).at(100, WatchdogSent);
-    let repeated_thrice = (1..=4).fold(cancelled.clone(), |story, _| story.at(100, Released));
+    let answered_four_times = (1..=4).fold(cancelled.clone(), |story, _| story.at(100, ReleaseAnswered));
     let unfixed = Story::new(start, |claim| claim.with_fixed_lease(true));
     let fixed = unfixed.at(0, granted(start, LEASE, true));
 
@@ -124,6 +124,7 @@ fn each_event_in_each_state() {
         (&new, 9999, Tick, "waiting"),
         (&new, 100, Dropped, "ended (Released)"),
         (&new, 100, Shutdown, "ended (Shutdown)"),
+        (&sent.at(0, AcquireUnsent), 100, Dropped, "ended (Released)"),
         (&busy, 100, ReleaseCalled, "ended (Released)"),
         (&sent, 100, Dropped, "releasing (Released), release, next at 4100"),
         (&queued, 100, Dropped, "releasing (Released), release, next at 4100"),
@@ -137,6 +138,7 @@ fn each_event_in_each_state() {
         (&holding, 940, Tick, "holding to 2960, renew, next at 2460"),
         (&holding, 2460, Tick, "holding to 2960, renew last, next at 2960"),
         (&holding, 2960, Tick, "ended (NotRenewed)"),
+        (&queued.at(0, granted(start, 1500, false)), 1475, Tick, "releasing (NotRenewed), next at 1500"),
         (&holding, 100, WatchdogSent, "holding to 2960, next at 939"),
         (&holding, 1000, WatchdogSent, "holding to 2960, next at 2960"),
         (&holding, 100, Gone, "releasing (Gone), next at 140"),
@@ -151,7 +153,7 @@ fn each_event_in_each_state() {
         (&renewing.at(1500, RenewalFailed(Failure::Unavailable)), 1504, Tick, "holding to 2960, renew again, next at 2460"),
         (&reentered, 100, Dropped, "holding to 2960, renew, next at 2460"),
         (&reentered, 100, ReleaseCalled, "holding to 2960, next at 939"),
-        (&reentered.at(100, ReleaseCalled), 200, CallerGaveUp, "holding to 2960, renew, next at 2460"),
+        (&reentered.at(100, ReleaseCalled), 200, CountAbandoned, "holding to 2960, renew, next at 2460"),
         // A maximum hold, and a fixed lease
         (&holding, 0, capped_at(500), "holding to 500, next at 500"),
         (&capped, 100, renewed(100, 1), "holding to 500, next at 500"),
@@ -167,17 +169,18 @@ fn each_event_in_each_state() {
         (&lost, 120, Reentered, "releasing (Gone), next at 140"),
         (&lost, 120, Dropped, "releasing (Gone), release, next at 4100"),
         (&lost, 140, Tick, "releasing (Gone), release, next at 4100"),
-        (&released_by_caller, 200, Released, "ended (Released)"),
-        (&released_by_caller, 200, CallerGaveUp, "releasing (Released), release, next at 4100"),
+        (&released_by_caller, 200, ReleaseAnswered, "ended (Released)"),
+        (&released_by_caller, 200, CountAbandoned, "releasing (Released), next at 4100"),
+        (&released_by_caller, 200, ReleaseAbandoned, "releasing (Released), release, next at 4100"),
         (&released_by_caller, 200, Shutdown, "releasing (Released), release, next at 4100"),
-        (&releasing, 200, Released, "ended (Released)"),
+        (&releasing, 200, ReleaseAnswered, "ended (Released)"),
         (&releasing, 200, RenewalFailed(Failure::TimedOut), "releasing (Released), next at 4100"),
         (&releasing, 200, ReleaseFailed(Failure::Unavailable), "releasing (Released), next at 204"),
         (&releasing, 200, ReleaseFailed(Failure::Refused), "ended (Released)"),
         (&releasing, 4100, Tick, "ended (Released)"),
-        (&cancelled, 200, Released, "releasing (Released), next at 250"),
+        (&cancelled, 200, ReleaseAnswered, "releasing (Released), next at 250"),
         (&cancelled, 200, grant, "releasing (Released), next at 4100"),
-        (&repeated_thrice, 2200, Released, "ended (Released)"),
+        (&answered_four_times, 2200, ReleaseAnswered, "ended (Released)"),
         // Ended
         (&new.at(0, Shutdown), 100, grant, "ended (Shutdown)"),
     ];
@@ -206,7 +209,9 @@ fn a_renewal_asks_for_no_time_past_the_end_of_the_hold() {
         (&fixed, 1000, 2000),
     ] {
         let story = story.at(time, Tick);
-        let renewal = story.with_context(|cx| story.state.renewal(cx)).unwrap();
+        let renewal = story
+            .with_context(|cx| story.state.renewal_request(cx))
+            .unwrap();
         assert_eq!(renewal.claim.lease(), millis(lease), "{}", story.describe());
     }
 }
@@ -219,9 +224,9 @@ fn a_release_keeps_the_rest_of_a_minimum_hold_that_has_begun() {
     let begun = taken.at(100, HoldStarted { max_hold: None });
     for (story, time, keep_for) in [(&taken, 500, 0), (&begun, 500, 1600), (&begun, 2500, 0)] {
         let story = story.at(time, Dropped);
-        assert_eq!(
-            story.with_context(|cx| story.state.release(cx)).keep_for,
-            millis(keep_for)
-        );
+        for story in [story.clone(), story.at(time, ReleaseAnswered)] {
+            let release = story.with_context(|cx| story.state.release_request(cx));
+            assert_eq!(release.keep_for, millis(keep_for), "{}", story.describe());
+        }
     }
 }

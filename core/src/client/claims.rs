@@ -16,7 +16,7 @@ use super::pending_releases::PendingReleases;
 use super::telemetry;
 use super::timing::{Backoff, RenewalTicks};
 use crate::backend::{Claim, Limits, Release, Renewal, Renewed};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// One claim and its state. Guards keep it after it has left the table.
 pub(super) struct Entry {
@@ -26,6 +26,8 @@ pub(super) struct Entry {
     state: Mutex<ClaimState>,
     /// Notified when the claim ends, or a guard leaves it.
     changed: Notify,
+    /// Why the latest renewal failed, if it did.
+    renewal_error: Mutex<Option<Error>>,
 }
 
 pub(super) struct Claims {
@@ -53,6 +55,21 @@ struct Table {
 impl Entry {
     pub(super) fn state(&self) -> ClaimState {
         *self.state.lock()
+    }
+
+    /// The error for a claim that has ended.
+    pub(super) fn lost(&self, ending: Ending) -> Error {
+        let error = Error::new(ErrorKind::Lost, ending.reason()).about(self.claim.name());
+        let cause = self.renewal_error.lock().clone();
+        match cause.filter(|_| ending == Ending::NotRenewed) {
+            Some(cause) => error.with_source(cause),
+            None => error,
+        }
+    }
+
+    pub(super) fn set_renewal_error(&self, error: Option<Error>) {
+        // Dropped after the lock, as its source is the store's own type.
+        let _previous = std::mem::replace(&mut *self.renewal_error.lock(), error);
     }
 }
 
@@ -82,21 +99,22 @@ impl Claims {
             number: table.added,
             state: Mutex::new(ClaimState::NEW),
             changed: Notify::new(),
+            renewal_error: Mutex::default(),
         });
         table.insert(&entry, &ClaimState::NEW);
         Ok(entry)
     }
 
     /// Gives the claim's new state, or `Lost` if it had ended before the event.
-    pub(super) fn apply(&self, entry: &Arc<Entry>, event: Event) -> Result<ClaimState> {
-        let (before, after) = self.transition(entry, event);
+    pub(super) fn apply_if_live(&self, entry: &Arc<Entry>, event: Event) -> Result<ClaimState> {
+        let (before, after) = self.apply(entry, event);
         before
             .ending()
-            .map_or(Ok(after), |ending| Err(ending.error(&entry.claim)))
+            .map_or(Ok(after), |ending| Err(entry.lost(ending)))
     }
 
     /// Gives the claim's state just before the event, and after it.
-    pub(super) fn transition(&self, entry: &Arc<Entry>, event: Event) -> (ClaimState, ClaimState) {
+    pub(super) fn apply(&self, entry: &Arc<Entry>, event: Event) -> (ClaimState, ClaimState) {
         let mut state = entry.state.lock();
         // Read under the lock, so that no event is applied at an earlier time than anyone has seen.
         let cx = self.context(entry, Instant::now());
@@ -108,11 +126,13 @@ impl Claims {
         let unreleased = (old.is_pending_release() && !before.is_pending_release())
             .then(|| Error::unavailable("no release was answered").about(entry.claim.name()));
         if let Some(error) = &unreleased {
-            self.pending_releases.note_failure(error.clone());
+            self.pending_releases.note_failure(error);
         }
         match (old.is_pending_release(), new.is_pending_release()) {
-            (false, true) => self.pending_releases.add(),
-            (true, false) => self.pending_releases.remove(event == Event::Released),
+            (false, true) => self.pending_releases.add(entry.number),
+            (true, false) => self
+                .pending_releases
+                .remove(entry.number, event == Event::ReleaseAnswered),
             _ => {}
         }
         drop(state);
@@ -121,7 +141,9 @@ impl Claims {
             entry.changed.notify_waiters();
         }
         if let (Phase::Holding(holding), Some(ending)) = (old.phase, new.ending()) {
-            telemetry::hold_ended(&entry.claim, ending, cx.now - holding.granted_at);
+            telemetry::hold_ended(&entry.claim, ending, cx.now - holding.granted_at, || {
+                entry.lost(ending)
+            });
         }
         if let Some(error) = &unreleased {
             telemetry::release_abandoned(&entry.claim, error);
@@ -157,7 +179,7 @@ impl Claims {
 
     /// How long the claim's guards stay valid, or `None` while it waits.
     pub(super) fn valid_for(&self, entry: &Arc<Entry>) -> Result<Option<Duration>> {
-        Ok(match self.apply(entry, Event::Tick)?.phase {
+        Ok(match self.apply_if_live(entry, Event::Tick)?.phase {
             Phase::Holding(holding) => Some(holding.valid_until - Instant::now()),
             _ => None,
         })
@@ -192,11 +214,11 @@ impl Claims {
     }
 
     /// The renewal for a try that begins at `sent`.
-    pub(super) fn renewal(&self, entry: &Arc<Entry>, sent: Instant) -> Result<Renewal> {
+    pub(super) fn renewal_request(&self, entry: &Arc<Entry>, sent: Instant) -> Result<Renewal> {
         let renewal = self
-            .apply(entry, Event::Tick)?
-            .renewal(self.context(entry, sent));
-        renewal.ok_or_else(|| Ending::Gone.error(&entry.claim))
+            .apply_if_live(entry, Event::Tick)?
+            .renewal_request(self.context(entry, sent));
+        renewal.ok_or_else(|| entry.lost(Ending::Gone))
     }
 
     /// Applies the store's answer to a renewal, and fails unless the claim then holds.
@@ -208,12 +230,13 @@ impl Claims {
         answer: Renewed,
     ) -> Result<()> {
         let Renewed::ValidFor(validity) = answer else {
-            self.apply(entry, Event::Gone)?;
-            return Err(Ending::Gone.error(&entry.claim));
+            self.apply_if_live(entry, Event::Gone)?;
+            return Err(entry.lost(Ending::Gone));
         };
         telemetry::renewed();
+        entry.set_renewal_error(None);
         let hold_count = renewal.hold_count;
-        self.apply(
+        self.apply_if_live(
             entry,
             Event::Renewed {
                 sent,
@@ -224,18 +247,22 @@ impl Claims {
         .map(drop)
     }
 
-    pub(super) fn release(&self, entry: &Entry) -> Release {
-        entry.state().release(self.context(entry, Instant::now()))
+    pub(super) fn release_request(&self, entry: &Entry) -> Release {
+        entry
+            .state()
+            .release_request(self.context(entry, Instant::now()))
     }
 
     /// Applies each deadline when it comes. It never ends.
     pub(super) async fn run_deadlines(&self) {
         loop {
-            let next = self.table.lock().first_past_deadline(Instant::now());
+            let next = self.table.lock().next_deadline(Instant::now());
             match next {
-                Ok(entry) => _ = self.transition(&entry, Event::Tick),
-                Err(Some(time)) => _ = timeout_at(time, self.earlier_deadline.notified()).await,
-                Err(None) => self.earlier_deadline.notified().await,
+                NextDeadline::Reached(entry) => _ = self.apply(&entry, Event::Tick),
+                NextDeadline::At(time) => {
+                    _ = timeout_at(time, self.earlier_deadline.notified()).await
+                }
+                NextDeadline::None => self.earlier_deadline.notified().await,
             }
         }
     }
@@ -258,7 +285,7 @@ impl Claims {
     pub(super) fn take_due(&self, class: Class) -> Option<(Arc<Entry>, Due, Backoff)> {
         loop {
             let entry = self.table.lock().first_due(class)?.clone();
-            let (before, _) = self.transition(&entry, Event::WatchdogSent);
+            let (before, _) = self.apply(&entry, Event::WatchdogSent);
             if let Some((due, backoff)) = before.due() {
                 return Some((entry, due, backoff));
             }
@@ -273,7 +300,7 @@ impl Claims {
             table.by_deadline.values().cloned().collect()
         };
         for entry in &entries {
-            self.transition(entry, Event::Shutdown);
+            self.apply(entry, Event::Shutdown);
         }
         self.closed.notify_one();
     }
@@ -282,10 +309,16 @@ impl Claims {
         self.table.lock().closed
     }
 
-    /// For the watchdog alone. By then every release is pending.
+    /// Ends once `close` has made every release pending. Only one task may wait.
     pub(super) async fn closed(&self) {
         self.closed.notified().await;
     }
+}
+
+enum NextDeadline {
+    Reached(Arc<Entry>),
+    At(Instant),
+    None,
 }
 
 /// Where the table keeps a claim in some state.
@@ -341,16 +374,17 @@ impl Table {
         self.due.get(&class)?.values().next()
     }
 
-    /// A claim whose deadline has come, or else when to look again.
-    fn first_past_deadline(&mut self, now: Instant) -> Result<Arc<Entry>, Option<Instant>> {
+    fn next_deadline(&mut self, now: Instant) -> NextDeadline {
         let first = self.by_deadline.range((None, u64::MAX)..).next();
         let deadline = match first {
-            Some((&(deadline, _), entry)) if deadline <= Some(now) => return Ok(entry.clone()),
+            Some((&(deadline, _), entry)) if deadline <= Some(now) => {
+                return NextDeadline::Reached(entry.clone());
+            }
             first => first.and_then(|(&(deadline, _), _)| deadline),
         };
-        // A time whose claim has left stays set, or each short hold would wake the thread.
+        // A planned wake-up is kept even if its claim has gone, or each short hold would wake the thread.
         let planned = self.wakes_at.filter(|&time| time > now);
         self.wakes_at = planned.into_iter().chain(deadline).min();
-        Err(self.wakes_at)
+        self.wakes_at.map_or(NextDeadline::None, NextDeadline::At)
     }
 }

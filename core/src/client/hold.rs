@@ -124,7 +124,7 @@ impl Hold {
         self.check()?;
         let (shared, until) = (&self.0.shared, Instant::now() + self.timeout());
         let renewals = self.entries().map(|entry| {
-            shared.claims.transition(entry, Event::LeaseRestarted);
+            shared.claims.apply(entry, Event::LeaseRestarted);
             shared.renew(entry, Duration::ZERO, until)
         });
         try_join_all(renewals).await.map(drop)
@@ -160,7 +160,7 @@ impl Hold {
             Ok::<_, Error>(left.min(its.unwrap_or_default()))
         })?;
         if self.0.released.load(Ordering::SeqCst) {
-            return Err(Ending::Released.error(&self.first().claim));
+            return Err(self.first().lost(Ending::Released));
         }
         Ok(left)
     }

@@ -31,12 +31,14 @@ pub(super) struct LocalQueue {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Contact {
     pub(super) answered_at: Option<Instant>,
+    /// Whether that answer was "busy" or "wait".
+    pub(super) was_busy: bool,
     /// When the first request since that answer began.
     pub(super) unanswered_since: Option<Instant>,
 }
 
 /// The right to wait in the store.
-pub(super) struct PlaceInStore<'a> {
+pub(super) struct WaitPermit<'a> {
     _place: SemaphorePermit<'a>,
     joining: Option<SemaphorePermit<'a>>,
 }
@@ -57,15 +59,16 @@ impl LocalQueues {
             queues: self,
             name,
             queue: Some(queue.clone()),
+            arrived: Instant::now(),
         }
     }
 }
 
 impl LocalQueue {
-    pub(super) async fn place_in_store(&self, mode: Mode) -> PlaceInStore<'_> {
+    pub(super) async fn wait_permit(&self, mode: Mode) -> WaitPermit<'_> {
         let nobody_ahead = self.joining.available_permits() == MAX_WAITING_IN_STORE;
         if nobody_ahead && let Ok(place) = self.places_in_store.try_acquire() {
-            return PlaceInStore {
+            return WaitPermit {
                 _place: place,
                 joining: None,
             };
@@ -78,10 +81,15 @@ impl LocalQueue {
             .acquire()
             .await
             .expect("it is never closed");
-        PlaceInStore {
+        WaitPermit {
             _place: place,
             joining,
         }
+    }
+
+    /// Whether a newcomer would have to wait here, behind others.
+    pub(super) fn has_waiters(&self) -> bool {
+        self.joining.available_permits() == 0
     }
 
     pub(super) fn contact(&self) -> Contact {
@@ -95,15 +103,16 @@ impl LocalQueue {
             .get_or_insert_with(Instant::now);
     }
 
-    pub(super) fn note_answer(&self) {
+    pub(super) fn note_answer(&self, was_busy: bool) {
         *self.contact.lock() = Contact {
             answered_at: Some(Instant::now()),
+            was_busy,
             unanswered_since: None,
         };
     }
 }
 
-impl PlaceInStore<'_> {
+impl WaitPermit<'_> {
     /// Lets the next in the local queue follow.
     pub(super) fn note_joined(&mut self) {
         self.joining = None;
@@ -115,6 +124,15 @@ pub(super) struct LocalQueueRef<'a> {
     queues: &'a LocalQueues,
     name: &'a Name,
     queue: Option<Arc<LocalQueue>>,
+    arrived: Instant,
+}
+
+impl LocalQueueRef<'_> {
+    /// Since when this caller has seen requests go unanswered, or now if all were answered.
+    pub(super) fn outage_began(&self) -> Instant {
+        let unanswered_since = self.contact().unanswered_since;
+        unanswered_since.map_or_else(Instant::now, |since| since.max(self.arrived))
+    }
 }
 
 impl Deref for LocalQueueRef<'_> {

@@ -1,6 +1,7 @@
-//! Counts the releases that the watchdog has yet to make, so that an exit can wait for them.
+//! State the releases that the watchdog has yet to make, so that an exit can wait for them.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -22,14 +23,14 @@ const MAIN_THREAD_CAN_WAIT_AT_EXIT: bool = cfg!(any(
 pub(super) struct PendingReleases {
     /// Blocking for a watchdog on the caller's own runtime would only keep it from running.
     watchdog_has_thread: bool,
-    counts: Mutex<Counts>,
+    state: Mutex<State>,
     one_ended: Condvar,
     none_left: Notify,
 }
 
-struct Counts {
-    added: u64,
-    ended: u64,
+struct State {
+    /// The numbers of the claims, which rise in the order in which they were made.
+    claims: BTreeSet<u64>,
     last_added: Instant,
     last_answered: Instant,
     failure: Option<Error>,
@@ -38,47 +39,49 @@ struct Counts {
 impl PendingReleases {
     pub(super) fn new(watchdog_has_thread: bool) -> Self {
         let now = Instant::now();
-        let counts = Counts {
-            added: 0,
-            ended: 0,
+        let state = State {
+            claims: BTreeSet::new(),
             last_added: now,
             last_answered: now,
             failure: None,
         };
         Self {
             watchdog_has_thread,
-            counts: Mutex::new(counts),
+            state: Mutex::new(state),
             one_ended: Condvar::new(),
             none_left: Notify::new(),
         }
     }
 
-    pub(super) fn add(&self) {
-        let mut counts = self.counts.lock();
-        counts.added += 1;
-        counts.last_added = Instant::now();
+    pub(super) fn add(&self, claim: u64) {
+        let mut state = self.state.lock();
+        state.claims.insert(claim);
+        state.last_added = Instant::now();
     }
 
-    pub(super) fn remove(&self, was_answered: bool) {
-        let mut counts = self.counts.lock();
-        counts.ended += 1;
+    pub(super) fn remove(&self, claim: u64, was_answered: bool) {
+        let mut state = self.state.lock();
+        state.claims.remove(&claim);
         if was_answered {
-            counts.last_answered = Instant::now();
+            state.last_answered = Instant::now();
         }
         self.one_ended.notify_all();
-        if counts.ended == counts.added {
+        if state.claims.is_empty() {
             self.none_left.notify_waiters();
         }
     }
 
     /// Call before the release is [removed](Self::remove).
-    pub(super) fn note_failure(&self, error: Error) {
-        self.counts.lock().failure = Some(error);
+    pub(super) fn note_failure(&self, error: &Error) {
+        self.state
+            .lock()
+            .failure
+            .get_or_insert_with(|| error.clone());
     }
 
-    /// The latest failure since this was last called.
+    /// The first failure since this was last called.
     pub(super) fn take_failure(&self) -> Option<Error> {
-        self.counts.lock().failure.take()
+        self.state.lock().failure.take()
     }
 
     /// Waits until none is left, and fails once none has been answered for `limit`.
@@ -86,14 +89,14 @@ impl PendingReleases {
         loop {
             let none_left = self.none_left.notified();
             let last_answered = {
-                let counts = self.counts.lock();
-                if counts.ended == counts.added {
+                let state = self.state.lock();
+                if state.claims.is_empty() {
                     return Ok(());
                 }
-                counts.last_answered
+                state.last_answered
             };
             let timed_out = timeout(limit, none_left).await.is_err();
-            if timed_out && self.counts.lock().last_answered == last_answered {
+            if timed_out && self.state.lock().last_answered == last_answered {
                 return Err(Error::unavailable(
                     "not every lock could be released in time",
                 ));
@@ -101,13 +104,18 @@ impl PendingReleases {
         }
     }
 
-    /// Waits for as many releases as are pending now, so that other threads cannot keep it waiting.
+    /// Does not wait for claims that are made meanwhile, so other threads cannot keep it waiting.
     fn block_until_finished(&self) {
-        let mut counts = self.counts.lock();
-        let (added, last_added) = (counts.added, counts.last_added);
-        while self.watchdog_has_thread && counts.ended < added {
-            let until = last_added.max(counts.last_answered) + EXIT_WAIT;
-            if self.one_ended.wait_until(&mut counts, until).timed_out() {
+        let mut state = self.state.lock();
+        let (newest, last_added) = (state.claims.last().copied(), state.last_added);
+        while self.watchdog_has_thread
+            && state
+                .claims
+                .first()
+                .is_some_and(|&oldest| Some(oldest) <= newest)
+        {
+            let until = last_added.max(state.last_answered) + EXIT_WAIT;
+            if self.one_ended.wait_until(&mut state, until).timed_out() {
                 return;
             }
         }
@@ -144,9 +152,11 @@ pub(super) struct WaitBeforeExit(pub(super) Arc<PendingReleases>);
 
 impl Drop for WaitBeforeExit {
     fn drop(&mut self) {
-        let in_runtime = tokio::runtime::Handle::try_current().is_ok();
         // A thread that runs async code has other work, so it waits only when it ends.
-        if tokio::task::try_id().is_some() || (in_runtime && MAIN_THREAD_CAN_WAIT_AT_EXIT) {
+        let runs_async_code = tokio::runtime::Handle::try_current().is_ok();
+        let can_wait_at_exit =
+            MAIN_THREAD_CAN_WAIT_AT_EXIT || std::thread::current().name() != Some("main");
+        if runs_async_code && can_wait_at_exit {
             self.0.wait_at_thread_exit();
         } else {
             self.0.block_until_finished();

@@ -30,8 +30,8 @@ pub(super) struct Answer<T> {
 impl Requests {
     pub(super) fn new(store: Arc<dyn DistLock>) -> Self {
         Self {
+            admission: Arc::new(Admission::new(store.limits().sharded)),
             store,
-            admission: Arc::default(),
             reconnects: AtomicU64::new(0),
         }
     }

@@ -35,7 +35,7 @@ impl Shared {
     ) -> Result<()> {
         let (claims, claim) = (&self.claims, &entry.claim);
         let request = |sent| async move {
-            let mut renewal = claims.renewal(entry, sent)?;
+            let mut renewal = claims.renewal_request(entry, sent)?;
             let lease = renewal.claim.lease().max(at_least);
             renewal.claim = renewal.claim.with_lease(lease);
             Ok((self.requests.store.renew(&renewal).await?, renewal))
@@ -60,7 +60,7 @@ impl Drop for Shared {
     }
 }
 
-/// One of a claim's hold count, which is given back whatever happens to its holder.
+/// Counts as one holder of a claim, until it is released or dropped.
 ///
 /// It exists from before the first request is sent, so dropping it also cleans up a cancelled acquire.
 pub(super) struct ClaimRef {
@@ -76,11 +76,11 @@ impl ClaimRef {
 
     /// Raises the hold count. `None` if the claim's last guard has already left.
     pub(super) fn reenter(shared: &Arc<Shared>, entry: Arc<Entry>) -> Result<Option<Self>> {
-        let (before, _) = shared.claims.transition(&entry, Event::Reentered);
+        let (before, _) = shared.claims.apply(&entry, Event::Reentered);
         match before.ending() {
             None => Ok(Some(Self::counted(shared, entry))),
             Some(_) if before.hold_count == 0 => Ok(None),
-            Some(ending) => Err(ending.error(&entry.claim)),
+            Some(ending) => Err(entry.lost(ending)),
         }
     }
 
@@ -95,13 +95,13 @@ impl ClaimRef {
     /// Whatever this fails to do, or is cancelled in, is left to the watchdog.
     pub(super) async fn release(mut self, within: Duration) -> Result<()> {
         let until = Instant::now() + within;
-        let (before, after) = self
-            .shared
-            .claims
-            .transition(&self.entry, Event::ReleaseCalled);
-        self.on_drop = Some(Event::CallerGaveUp);
+        let (before, after) = self.shared.claims.apply(&self.entry, Event::ReleaseCalled);
+        self.on_drop = Some(match after.hold_count {
+            0 => Event::ReleaseAbandoned,
+            _ => Event::CountAbandoned,
+        });
         if let Some(ending) = before.ending() {
-            return Err(ending.error(&self.entry.claim));
+            return Err(self.entry.lost(ending));
         }
         match after.phase {
             Phase::Holding(_) => self.record_hold_count(until).await?,
@@ -128,20 +128,26 @@ impl ClaimRef {
             claims, requests, ..
         } = &*self.shared;
         let claim = &self.entry.claim;
-        let request = |_| async { requests.store.release(&claims.release(&self.entry)).await };
+        let request = |_| async {
+            requests
+                .store
+                .release(&claims.release_request(&self.entry))
+                .await
+        };
         let sending = requests.send(Class::Release, claim.waiting_lease(), until, request);
         let answer = sending.instrument(telemetry::release_span(claim)).await;
         let answer = answer.map_err(|error| error.about(claim.name()))?;
 
-        // "Gone" is a loss only if nothing else explains it: an earlier try, which leaves a minimum
-        // hold in place, the lease running out since the call, or a shutdown's release.
+        // A first try would have left a minimum hold in the store.
+        let first_try_may_have_removed_it =
+            answer.resent && claims.release_request(&self.entry).keep_for.is_zero();
+        let may_have_expired =
+            !matches!(before.phase, Phase::Holding(holding) if answer.sent < holding.valid_until);
         let was_lost = answer.value == Released::Gone
-            && (!answer.resent || !claims.release(&self.entry).keep_for.is_zero())
-            && matches!(before.phase, Phase::Holding(holding) if answer.sent < holding.valid_until)
-            && !claims.is_closed();
-        claims.transition(&self.entry, Event::Released);
+            && !(first_try_may_have_removed_it || may_have_expired || claims.is_closed());
+        claims.apply(&self.entry, Event::ReleaseAnswered);
         match was_lost {
-            true => Err(Ending::Gone.error(claim)),
+            true => Err(self.entry.lost(Ending::Gone)),
             false => Ok(()),
         }
     }
@@ -151,7 +157,7 @@ impl Drop for ClaimRef {
     fn drop(&mut self) {
         let claims = &self.shared.claims;
         if let Some(event) = self.on_drop
-            && claims.transition(&self.entry, event).1.is_pending_release()
+            && claims.apply(&self.entry, event).1.is_pending_release()
         {
             claims.pending_releases.wait_at_thread_exit();
         }

@@ -1,5 +1,6 @@
 //! Spans, events and metrics. Lock names go in the first two, and never in a metric's labels.
 
+use std::error::Error as _;
 use std::time::Duration;
 
 use tracing::{Span, debug, debug_span, warn};
@@ -26,7 +27,12 @@ pub(super) fn wait_ended(outcome: &'static str, waited: Duration) {
     metrics::histogram!("distlock_wait_seconds", "outcome" => outcome).record(waited);
 }
 
-pub(super) fn hold_ended(claim: &Claim, ending: Ending, held: Duration) {
+pub(super) fn hold_ended(
+    claim: &Claim,
+    ending: Ending,
+    held: Duration,
+    loss: impl FnOnce() -> Error,
+) {
     let cause = match ending {
         Ending::Released | Ending::Shutdown => None,
         Ending::LeaseOver => Some("lease_over"),
@@ -37,7 +43,8 @@ pub(super) fn hold_ended(claim: &Claim, ending: Ending, held: Duration) {
     match cause {
         None => debug!(lock = %claim.name(), ?held, "hold ended"),
         Some(cause) => {
-            warn!(lock = %claim.name(), ?held, cause, "lock lost: {}", ending.reason());
+            let loss = loss();
+            warn!(lock = %claim.name(), ?held, cause, error = loss.source(), "lock lost: {}", ending.reason());
             #[cfg(feature = "metrics")]
             metrics::counter!("distlock_losses_total", "cause" => cause).increment(1);
         }

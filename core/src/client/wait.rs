@@ -14,7 +14,7 @@ pub(super) const LAST_REQUEST: Duration = Duration::from_secs(1);
 pub(super) enum Wait {
     No,
     Until(Instant),
-    Unbounded { since: Instant },
+    Unbounded,
 }
 
 impl Wait {
@@ -23,7 +23,7 @@ impl Wait {
         match limit {
             Some(Duration::ZERO) => Self::No,
             limit => (limit.and_then(|limit| now.checked_add(limit)))
-                .map_or(Self::Unbounded { since: now }, Self::Until),
+                .map_or(Self::Unbounded, Self::Until),
         }
     }
 
@@ -34,9 +34,7 @@ impl Wait {
             Self::No => now + timeout,
             Self::Until(deadline) => deadline.max(now + LAST_REQUEST),
             // By then the claim has lost its place, and the caller should hear of the outage.
-            Self::Unbounded { since } => {
-                outage_began.max(since) + Claim::MAX_WAITING_LEASE.max(timeout)
-            }
+            Self::Unbounded => outage_began + Claim::MAX_WAITING_LEASE.max(timeout),
         }
     }
 
@@ -44,7 +42,7 @@ impl Wait {
         match self {
             Self::No => true,
             Self::Until(deadline) => Instant::now() >= deadline,
-            Self::Unbounded { .. } => false,
+            Self::Unbounded => false,
         }
     }
 
@@ -52,7 +50,7 @@ impl Wait {
     pub(super) fn cap(self, time: Instant) -> Instant {
         match self {
             Self::Until(deadline) => time.min(deadline),
-            Self::No | Self::Unbounded { .. } => time,
+            Self::No | Self::Unbounded => time,
         }
     }
 }

@@ -129,7 +129,9 @@ impl WatchdogTask {
             let Some((entry, due, backoff)) = self.claims.take_due(class) else {
                 continue;
             };
-            set_behind(!matches!(due, Due::Renewal { behind_at, .. } if permit.sent <= behind_at));
+            let on_time = matches!(due, Due::Renewal { behind_at, .. } if permit.sent <= behind_at);
+            // In an outage renewals are late too, but not because there are too many.
+            set_behind(!on_time && !self.requests.admission.in_outage());
             let until = permit.sent + backoff.try_timeout(entry.claim.waiting_lease());
             match due {
                 Due::Renewal { valid_until, .. } | Due::OverdueRenewal { valid_until } => {
@@ -142,7 +144,7 @@ impl WatchdogTask {
 
     async fn renew(self: Arc<Self>, entry: Arc<Entry>, permit: Permit, until: Instant) {
         let sent = permit.sent;
-        let Ok(renewal) = self.claims.renewal(&entry, sent) else {
+        let Ok(renewal) = self.claims.renewal_request(&entry, sent) else {
             return;
         };
         let trying = self
@@ -154,14 +156,14 @@ impl WatchdogTask {
                 if failure == Failure::Refused {
                     telemetry::renewal_refused(&entry.claim, &error);
                 }
-                self.claims
-                    .transition(&entry, Event::RenewalFailed(failure));
+                entry.set_renewal_error(Some(error));
+                self.claims.apply(&entry, Event::RenewalFailed(failure));
             }
         }
     }
 
     async fn release(self: Arc<Self>, entry: Arc<Entry>, permit: Permit, until: Instant) {
-        let release = self.claims.release(&entry);
+        let release = self.claims.release_request(&entry);
         let trying = self
             .requests
             .try_once(permit, until, self.requests.store.release(&release));
@@ -169,17 +171,17 @@ impl WatchdogTask {
             .instrument(telemetry::release_span(&entry.claim))
             .await
         {
-            Ok(_) => Event::Released,
+            Ok(_) => Event::ReleaseAnswered,
             Err((failure, error)) => {
                 if failure == Failure::Refused {
                     telemetry::release_abandoned(&entry.claim, &error);
                     self.claims
                         .pending_releases
-                        .note_failure(error.about(entry.claim.name()));
+                        .note_failure(&error.about(entry.claim.name()));
                 }
                 Event::ReleaseFailed(failure)
             }
         };
-        self.claims.transition(&entry, event);
+        self.claims.apply(&entry, event);
     }
 }

@@ -204,7 +204,12 @@ async fn the_warning_comes_before_the_loss() -> Result<()> {
     store.silent.store(true, SeqCst);
     guard.expiring(5 * SECOND).await;
     assert_eq!(guard.valid_for(), 5 * SECOND);
-    assert_eq!(guard.lost().await.kind(), ErrorKind::Lost);
+    let loss = guard.lost().await;
+    let last_renewal = std::error::Error::source(&loss).unwrap().to_string();
+    assert_eq!(
+        (loss.kind(), &*last_renewal),
+        (ErrorKind::Lost, "store unavailable: no answer in time")
+    );
     assert!(!store.store.list("", None).await?.locks.is_empty());
     Ok(())
 }
@@ -328,8 +333,12 @@ async fn a_try_that_the_store_queues_is_withdrawn_at_once() -> Result<()> {
 async fn a_resent_release_reports_a_loss_unless_the_first_try_may_explain_it() -> Result<()> {
     let broken = || Error::unavailable("the connection broke");
     for (evicted, first_try, expected) in [
-        (true, (broken().unsent(), false), Err(ErrorKind::Lost)),
-        (false, (broken().unsent(), false), Ok(())),
+        (
+            true,
+            (broken().with_unsent(true), false),
+            Err(ErrorKind::Lost),
+        ),
+        (false, (broken().with_unsent(true), false), Ok(())),
         (false, (broken(), true), Ok(())),
     ] {
         let (client, store) = client_on(Plain::default());

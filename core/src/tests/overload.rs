@@ -20,10 +20,14 @@ use crate::{Client, DistLock, Error, ErrorKind, Guard, Limits, MemoryStore, Name
 const SECOND: Duration = Duration::from_secs(1);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
+/// Acquires of names that start with this cannot connect.
+const ON_DEAD_SHARD: &str = "dead/";
+
 /// The memory store behind one connection, where each batch and each request in it takes time.
 struct Slow {
     store: MemoryStore,
     link: Batcher<Link>,
+    sharded: bool,
     acquires: AtomicUsize,
     releases: AtomicUsize,
 }
@@ -60,6 +64,9 @@ impl Carrier for Link {
 impl DistLock for Slow {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
         self.acquires.fetch_add(1, SeqCst);
+        if claim.name().starts_with(ON_DEAD_SHARD) {
+            return Err(Error::unavailable("connection refused").with_unsent(true));
+        }
         self.link.submit(Priority::Other).await?;
         self.store.acquire(claim).await
     }
@@ -76,12 +83,19 @@ impl DistLock for Slow {
     }
 
     fn limits(&self) -> Limits {
-        self.store.limits()
+        Limits {
+            sharded: self.sharded,
+            ..self.store.limits()
+        }
     }
 }
 
 /// The store answers about 2,000 requests a second.
 fn slow_client() -> (Client, Arc<Slow>) {
+    slow_client_on(false)
+}
+
+fn slow_client_on(sharded: bool) -> (Client, Arc<Slow>) {
     fastrand::seed(1);
     let link = Link {
         micros_per_request: 500.into(),
@@ -91,6 +105,7 @@ fn slow_client() -> (Client, Arc<Slow>) {
     let store = Arc::new(Slow {
         store: MemoryStore::new(),
         link: Batcher::new(link, 1, 256),
+        sharded,
         acquires: 0.into(),
         releases: 0.into(),
     });
@@ -190,6 +205,51 @@ async fn a_crowd_of_readers_all_hold_together() {
         count_held(&Result::<Vec<_>>::from_iter(readers).unwrap()),
         300
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_hurried_readers_is_not_told_that_a_free_lock_is_busy() {
+    let (client, _) = slow_client();
+    let readers =
+        join_all((0..500).map(|_| client.lock("a").shared().wait(20 * MILLISECOND).acquire()));
+    assert_eq!(
+        count_held(&Result::<Vec<_>>::from_iter(readers.await).unwrap()),
+        500
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_does_not_jump_the_queue_in_the_client() {
+    let (client, store) = slow_client();
+    let _holder = client.lock("a").acquire().await.unwrap();
+    let _crowd = JoinSet::from_iter((0..40).map(|_| client.lock("a").acquire()));
+    sleep(SECOND).await;
+    // Leaves the lock free in the store, where 32 of the crowd were waiting.
+    let name = Name::new("a").unwrap();
+    let status = store.store.inspect(&name).await.unwrap();
+    for claim in status.waiters.iter().chain(&status.holders) {
+        store.store.evict(&name, &claim.id).await.unwrap();
+    }
+    assert!(client.lock("a").try_acquire().await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_of_a_dead_shard_hold_up_no_others_and_need_no_release() {
+    let (client, store) = slow_client_on(true);
+    let mut callers = JoinSet::new();
+    for number in 0..1000 {
+        callers.spawn(
+            client
+                .lock(format!("{ON_DEAD_SHARD}{number}"))
+                .try_acquire(),
+        );
+        sleep(10 * MILLISECOND).await;
+    }
+    let began = Instant::now();
+    let _healthy = client.lock("a").try_acquire().await.unwrap().unwrap();
+    assert!(began.elapsed() < 10 * MILLISECOND);
+    assert!(callers.join_all().await.iter().all(Result::is_err));
+    assert_eq!(store.releases.load(SeqCst), 0);
 }
 
 #[tokio::test(start_paused = true)]
