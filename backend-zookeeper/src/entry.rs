@@ -104,7 +104,7 @@ impl Entry {
         };
         let validity = site.pool.bounds.validity(&connection);
         Ok(match self.rewrite(&connection).await? {
-            true => Renewed::ValidFor(self.extend(self.claim.lease()).min(validity)),
+            true => Renewed::ValidFor(self.extend(renewal.claim.lease()).min(validity)),
             false => Renewed::Gone,
         })
     }
