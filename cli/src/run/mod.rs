@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use distlock::{Client, ErrorKind, Guard, Hold, Limits, Lock, Mode, Name};
 
@@ -23,19 +23,30 @@ use crate::signals::{ENDING, Signals};
 use crate::store::URL_VARIABLE;
 use crate::text::say;
 
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+const WITHDRAW_WITHIN: Duration = Duration::from_secs(2);
+
 pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     args.check()?;
     let mut signals = Signals::catch(ENDING)?;
-    // Dropping the acquisition withdraws its claim.
+    let (client, wait) = tokio::select! {
+        biased;
+        signal = signals.next() => return Ok(exit::by_signal(signal as i32)),
+        connected = connect_within(&url, args.wait()) => connected?,
+    };
     let taken = tokio::select! {
         biased;
         signal = signals.next() => Err(signal),
-        taken = take(&url, args) => Ok(taken?),
+        taken = take(&client, args, wait) => Ok(taken?),
     };
-    let (client, mut holdings, guard) = match taken {
+    let (mut holdings, guard) = match taken {
         Ok(Some(taken)) => taken,
         Ok(None) => return Ok(BUSY),
-        Err(signal) => return Ok(exit::by_signal(signal as i32)),
+        Err(signal) => {
+            // Dying of the signal would skip the wait at exit, and leave the claim in the queue.
+            _ = tokio::time::timeout(WITHDRAW_WITHIN, client.shutdown()).await;
+            return Ok(exit::by_signal(signal as i32));
+        }
     };
 
     let mut command = Command::new(&args.job[0]);
@@ -66,29 +77,49 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
 
 /// `None` if busy. There is no guard if outer runs hold every name.
 async fn take(
-    url: &str,
+    client: &Client,
     args: &RunArgs,
-) -> Result<Option<(Client, Holdings, Option<Guard>)>, Failure> {
-    let client = distlock::connect(url).await?;
-    let holdings = Holdings::inherited(&client, &args.names, args.mode()).await?;
+    wait: Option<Duration>,
+) -> Result<Option<(Holdings, Option<Guard>)>, Failure> {
+    let holdings = Holdings::inherited(client, &args.names, args.mode()).await?;
     let names: Vec<&Name> = args
         .names
         .iter()
         .filter(|name| holdings.token(name).is_none())
         .collect();
     if names.is_empty() {
-        return Ok(Some((client, holdings, None)));
+        return Ok(Some((holdings, None)));
     }
     // Busy is an everyday outcome for cron, which mails whatever a job prints.
     let on_terminal = io::stderr().is_terminal();
     let acquired = tokio::select! {
-        acquired = args.options(client.lock_all(&names), client.limits()).acquire() => acquired,
-        never = say_who_holds(&client, &names), if on_terminal => match never {},
+        acquired = args.options(client.lock_all(&names), client.limits(), wait).acquire() => acquired,
+        never = say_who_holds(client, &names), if on_terminal => match never {},
     };
     match acquired {
-        Ok(guard) => Ok(Some((client, holdings, Some(guard)))),
+        Ok(guard) => Ok(Some((holdings, Some(guard)))),
         Err(error) if error.kind() == ErrorKind::TimedOut && !on_terminal => Ok(None),
         Err(error) => Err(error.into()),
+    }
+}
+
+/// A bounded wait also covers a store that is not up yet. Gives what is left of the wait.
+async fn connect_within(
+    url: &str,
+    wait: Option<Duration>,
+) -> Result<(Client, Option<Duration>), Failure> {
+    let (began, mut left) = (Instant::now(), wait);
+    loop {
+        let error = match distlock::connect(url).await {
+            Ok(client) => return Ok((client, left)),
+            Err(error) => error,
+        };
+        if error.kind() != ErrorKind::Unavailable || wait.is_none_or(|wait| began.elapsed() >= wait)
+        {
+            return Err(error.into());
+        }
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+        left = wait.map(|wait| wait.saturating_sub(began.elapsed()));
     }
 }
 
@@ -150,17 +181,19 @@ impl RunArgs {
         }
     }
 
-    fn options(&self, mut lock: Lock, limits: Limits) -> Lock {
+    /// `None` for no limit.
+    fn wait(&self) -> Option<Duration> {
+        (self.wait).or((self.no_wait || self.at_least.is_some()).then_some(Duration::ZERO))
+    }
+
+    fn options(&self, mut lock: Lock, limits: Limits, wait: Option<Duration>) -> Lock {
         let timing = Timing::new(self, limits);
         lock = if self.lease.is_some() {
             lock.lease(timing.lease)
         } else {
             lock.ttl(timing.lease)
         };
-        if let Some(wait) = self
-            .wait
-            .or((self.no_wait || self.at_least.is_some()).then_some(Duration::ZERO))
-        {
+        if let Some(wait) = wait {
             lock = lock.wait(wait);
         }
         if self.shared {

@@ -1,7 +1,7 @@
 //! The same scripts on every store, with only `DISTLOCK_URL` changed.
 
 use anyhow::Result;
-use distlock_conformance::Fixture;
+use distlock_conformance::{Fault, Fixture};
 use distlock_testbed::{Setup, Testbed};
 
 use crate::shell::{JOB, Shell, await_end};
@@ -92,6 +92,22 @@ async fn scripts_work_on_etcd() -> Result<()> {
 #[tokio::test]
 async fn scripts_work_on_zookeeper() -> Result<()> {
     scripts_work_on(Setup::Zookeeper).await
+}
+
+#[tokio::test]
+async fn a_bounded_wait_covers_a_store_that_is_not_up_yet() -> Result<()> {
+    let redis = Testbed::new(Setup::Redis);
+    let link = redis.link("scripts").await?;
+    let shell = Shell::on(link.url.clone());
+    link.proxy.apply(Fault::Cut);
+    let mut patient = shell.start("distlock run --wait 60s a -- true");
+    for options in ["", "--no-wait", "--wait 2s"] {
+        let ran = shell.run(&format!("distlock run {options} a -- true"));
+        assert_eq!(ran.status, 69, "{options}: {ran:?}");
+    }
+    link.proxy.restore();
+    assert_eq!(patient.status(), Some(0));
+    Ok(())
 }
 
 #[tokio::test]
