@@ -2,6 +2,7 @@
 
 mod batcher;
 mod client;
+mod lookout;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod simulation;
