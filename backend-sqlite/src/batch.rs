@@ -1,6 +1,6 @@
 //! A batch of requests as one write transaction.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use distlock_core::backend::{
     Acquired, Claim, ClaimId, Queue, Release, Released, Renewal, Renewed,
@@ -34,6 +34,15 @@ impl Request {
         }
     }
 
+    fn id(&self) -> ClaimId {
+        match self {
+            Self::Acquire(claim)
+            | Self::Renew(Renewal { claim, .. })
+            | Self::Release(Release { claim, .. }) => claim.id(),
+            Self::Evict(_, id) => *id,
+        }
+    }
+
     fn apply(&self, queue: &mut Queue, next_token: impl FnOnce() -> Token) -> Reply {
         match self {
             Self::Acquire(claim) => Reply::Acquired(queue.acquire(claim, next_token)),
@@ -44,7 +53,7 @@ impl Request {
     }
 }
 
-/// Returns a reply for each request, and the queues as they were committed.
+/// Returns a reply for each request, and the heads of the queues as they were committed.
 ///
 /// After a failure the transaction may be open, so the connection must be closed.
 pub(crate) async fn write(
@@ -52,10 +61,13 @@ pub(crate) async fn write(
     namespace: &str,
     requests: &[Request],
 ) -> Result<(Vec<Reply>, Vec<Queue>), Failure> {
-    let names: Vec<_> = requests.iter().map(|it| it.name().clone()).collect();
-    let (mut last_token, mut stored) = layout::begin(connection, namespace, &names).await?;
+    let names: BTreeSet<_> = requests.iter().map(|it| it.name().clone()).collect();
+    let names = Vec::from_iter(names);
+    let ids: Vec<_> = requests.iter().map(Request::id).collect();
+    let (mut last_token, mut stored) = layout::begin(connection, namespace, &names, &ids).await?;
     // Read with the file locked, so that time runs in the order of the commits.
     let now = layout::now();
+    layout::extend_heads(connection, namespace, &mut stored, &ids, now).await?;
 
     let mut changes = Changes::default();
     let mut queues = BTreeMap::new();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
-use distlock_core::backend::QueuedClaim;
+use distlock_core::backend::{ClaimId, QueuedClaim, holders};
 use distlock_core::{Error, Mode, Name, Token};
 use sqlx::sqlite::SqliteRow;
 use sqlx::{Executor, FromRow, QueryBuilder, Sqlite, SqliteConnection};
@@ -16,7 +16,12 @@ const SELECT_META: &str = "SELECT version, last_token FROM distlock_meta;";
 /// Well below SQLite's limit on the parameters of one statement.
 const NAMES_PER_SELECT: usize = 500;
 
-/// The stored claims of some locks, live or not. A lock without any has no entry.
+/// How many rows of a queue are read at first.
+pub(crate) const HEAD: usize = 4;
+
+const COLUMNS: &str = "name, id, token, mode, label, hold_count, queued_at, expires_at";
+
+/// Stored claims of some locks, live or not, in order. A lock without any has no entry.
 pub(crate) type Locks = BTreeMap<Name, Vec<QueuedClaim>>;
 
 /// Makes a file ready for locks, unless it is.
@@ -59,7 +64,8 @@ fn duration(micros: i64) -> Duration {
     Duration::from_micros(micros.try_into().unwrap_or_default())
 }
 
-/// Locks the file for writing, and reads the last token given out and the claims of these locks.
+/// Locks the file for writing, and reads the last token given out, and of each of these locks the
+/// first [`HEAD`] rows and those with these ids.
 ///
 /// This and [`Changes::commit`] are one call to the driver each, because every call is a trip to
 /// its thread while other processes wait.
@@ -67,39 +73,110 @@ pub(crate) async fn begin(
     connection: &mut SqliteConnection,
     namespace: &str,
     names: &[Name],
+    ids: &[ClaimId],
 ) -> Result<(i64, Locks), Failure> {
     let mut sql = QueryBuilder::new(format!("BEGIN IMMEDIATE; {SELECT_META}"));
-    push_select(&mut sql, namespace, names);
+    push_select(&mut sql, namespace, names, HEAD, ids);
     let rows = sql.build().fetch_all(connection).await?;
     let (meta, claims) = rows.split_first().ok_or(sqlx::Error::RowNotFound)?;
     Ok((last_token(meta)?, locks(claims)?))
 }
 
+/// Reads the first `length` rows of each of these locks, and those with these ids.
 pub(crate) async fn load(
     connection: &mut SqliteConnection,
     namespace: &str,
     names: &[Name],
+    length: usize,
+    ids: &[ClaimId],
 ) -> Result<Locks, Failure> {
     let mut rows = Vec::new();
     for names in names.chunks(NAMES_PER_SELECT) {
         let mut sql = QueryBuilder::new("");
-        push_select(&mut sql, namespace, names);
+        push_select(&mut sql, namespace, names, length, ids);
         rows.extend(sql.build().fetch_all(&mut *connection).await?);
     }
     locks(&rows)
 }
 
-fn push_select(sql: &mut QueryBuilder<Sqlite>, namespace: &str, names: &[Name]) {
-    sql.push(
-        "SELECT name, id, token, mode, label, hold_count, queued_at, expires_at
-         FROM distlock_claims WHERE namespace = ",
-    );
-    let mut list = sql
+/// Reads longer heads, until each is its whole queue or has a claim that waits even if those with
+/// these ids leave. All claims past such a head wait, so the rows that were not read decide nothing.
+pub(crate) async fn extend_heads(
+    connection: &mut SqliteConnection,
+    namespace: &str,
+    locks: &mut Locks,
+    ids: &[ClaimId],
+    now: Duration,
+) -> Result<(), Failure> {
+    let has_waiter = |head: &[QueuedClaim]| {
+        let staying = (head.iter()).filter(|it| it.expires_at > now && !ids.contains(&it.id));
+        holders(staying.clone().map(|claim| claim.mode)) < staying.count()
+    };
+    let mut length = HEAD;
+    let mut names: Vec<_> = locks.keys().cloned().collect();
+    loop {
+        names.retain(|name| {
+            let head = locks.get(name).and_then(|rows| rows.get(..length));
+            head.is_some_and(|head| !has_waiter(head))
+        });
+        if names.is_empty() {
+            return Ok(());
+        }
+        length *= 8;
+        (names.iter()).for_each(|name| _ = locks.remove(name));
+        locks.extend(load(connection, namespace, &names, length, ids).await?);
+    }
+}
+
+/// `names` must be distinct, and not empty.
+fn push_select(
+    sql: &mut QueryBuilder<Sqlite>,
+    namespace: &str,
+    names: &[Name],
+    length: usize,
+    ids: &[ClaimId],
+) {
+    sql.push("WITH heads (lock, last) AS MATERIALIZED (SELECT column1, ")
+        .push("(SELECT max(token) FROM (SELECT token FROM distlock_claims WHERE namespace = ")
         .push_bind(namespace)
-        .push(" AND name IN (")
-        .separated(",");
-    (names.iter()).for_each(|name| _ = list.push_bind(name.as_str()));
+        .push(" AND name = column1 ORDER BY token LIMIT ")
+        // In the text, because SQLite plans a statement again whenever a limit is bound.
+        .push(i64::try_from(length).unwrap_or(i64::MAX))
+        .push(")) FROM (")
+        .push_values(names, |mut row, name| _ = row.push_bind(name.as_str()))
+        .push(format_args!(
+            ")) SELECT {COLUMNS} FROM heads CROSS JOIN distlock_claims"
+        ))
+        .push(" WHERE namespace = ")
+        .push_bind(namespace)
+        .push(" AND name = lock AND (token <= last");
+    if !ids.is_empty() {
+        let mut list = sql.push(" OR id IN (").separated(",");
+        (ids.iter()).for_each(|id| _ = list.push_bind(id.to_string()));
+        sql.push(")");
+    }
     sql.push(")");
+}
+
+/// Does [`Scout::turns_ahead`](distlock_core::backend::Scout::turns_ahead).
+pub(crate) async fn turns_ahead(
+    connection: &mut SqliteConnection,
+    namespace: &str,
+    name: &Name,
+    token: Token,
+) -> Result<f64, Failure> {
+    // It stops at 1,000, to bound the cost. A waiter that far back polls at its slowest anyway.
+    let turns = sqlx::query_scalar(
+        "SELECT total(1.0 / max(mode, 1)) FROM (
+             SELECT mode FROM distlock_claims
+             WHERE namespace = ? AND name = ? AND token < ? AND expires_at > ? AND mode <> -1
+             LIMIT 1000)",
+    )
+    .bind(namespace)
+    .bind(name.as_str())
+    .bind(token.get())
+    .bind(micros(now()));
+    Ok(turns.fetch_one(connection).await?)
 }
 
 fn locks(rows: &[SqliteRow]) -> Result<Locks, Failure> {
@@ -114,6 +191,7 @@ fn locks(rows: &[SqliteRow]) -> Result<Locks, Failure> {
         claim.queued_at = duration(queued_at);
         locks.entry(Name::new(name)?).or_default().push(claim);
     }
+    (locks.values_mut()).for_each(|claims| claims.sort_by_key(|claim| claim.token));
     Ok(locks)
 }
 

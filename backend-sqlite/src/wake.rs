@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{Queue, Scout, async_trait};
-use distlock_core::{Error, Name, Result};
+use distlock_core::{Error, Name, Result, Token};
 use sqlx::SqliteConnection;
 use sqlx::sqlite::SqliteConnectOptions;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::connection::OpenFile;
 use crate::error::Failure;
-use crate::layout;
+use crate::layout::{self, HEAD};
 
 /// Reads one namespace, on a connection that neither waits for writers nor delays them.
 #[derive(Clone)]
@@ -33,11 +33,22 @@ impl Reader {
     /// The queues of those locks that have rows, by name.
     pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Queue)>> {
         let mut connection = self.connection().await?;
-        let locks = layout::load(&mut connection, &self.namespace, names).await;
+        let locks = layout::load(&mut connection, &self.namespace, names, usize::MAX, &[]).await;
         let now = layout::now();
         let locks = locks.map_err(|failure| self.explain(failure))?;
         let queue = |(name, claims)| (name, Queue::new(claims, now));
         Ok(locks.into_iter().map(queue).collect())
+    }
+
+    async fn heads(&self, names: &[Name]) -> Result<Vec<Queue>, Failure> {
+        let (mut connection, namespace) = (self.connection().await?, &self.namespace);
+        let mut locks = layout::load(&mut connection, namespace, names, HEAD, &[]).await?;
+        layout::extend_heads(&mut connection, namespace, &mut locks, &[], layout::now()).await?;
+        let now = layout::now();
+        Ok(locks
+            .into_values()
+            .map(|rows| Queue::new(rows, now))
+            .collect())
     }
 
     pub(crate) async fn names(&self, prefix: &str, after: &str, limit: u16) -> Result<Vec<Name>> {
@@ -68,9 +79,16 @@ impl Reader {
 impl Scout for Reader {
     const BUSY_PAUSE: Duration = Duration::from_millis(1);
     const IDLE_PAUSE: Duration = Duration::from_millis(40);
+    const FAR_PAUSE: Duration = Duration::from_millis(750);
+    const NEAR_TURNS: f64 = (HEAD - 1) as f64;
 
     async fn look(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
-        let queues = self.queues(&names).await?;
-        Ok(queues.into_iter().map(|(_, queue)| queue).collect())
+        (self.heads(&names).await).map_err(|failure| self.explain(failure))
+    }
+
+    async fn turns_ahead(&self, name: &Name, token: Token) -> Result<f64> {
+        let mut connection = self.connection().await?;
+        let turns = layout::turns_ahead(&mut connection, &self.namespace, name, token).await;
+        turns.map_err(|failure| self.explain(failure))
     }
 }

@@ -37,7 +37,7 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
     ]
 }
 
-async fn connect(path: impl AsRef<Path>) -> Result<SqliteStore, Error> {
+pub(crate) async fn connect(path: impl AsRef<Path>) -> Result<SqliteStore, Error> {
     SqliteStore::connect(&format!("sqlite://{}", path.as_ref().display()).parse()?).await
 }
 

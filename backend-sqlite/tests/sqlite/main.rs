@@ -2,6 +2,7 @@
 
 mod file;
 mod fixture;
+mod queue;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -15,6 +16,9 @@ fn main() -> ExitCode {
     Suite::new(|url: String| async move {
         Ok(Arc::new(SqliteStore::connect(&url.parse()?).await?) as _)
     })
-    .target(file::cases(Target::new("sqlite", TempFile::default())))
+    .target(queue::cases(file::cases(Target::new(
+        "sqlite",
+        TempFile::default(),
+    ))))
     .run()
 }
