@@ -14,7 +14,7 @@ use crate::error::from_driver;
 use crate::layout::{Hex, NOW, Namespace, comma_separated};
 
 /// How many claims make the head of a queue.
-const HEAD: usize = 24;
+pub(crate) const HEAD: usize = 24;
 
 /// With more names than this, one statement for whole queues is cheaper than one for each head.
 const MAX_HEADS: usize = 8;
@@ -67,6 +67,14 @@ impl View {
     /// Whether claims that were not read might hold too.
     pub(crate) fn may_hide_holders(&self) -> bool {
         self.partial && self.queue.split().1.is_empty()
+    }
+
+    /// The claim whose release lets a waiter in, unless it may be one that was not read.
+    pub(crate) fn last_in_the_way_of(&self, waiter: ClaimId) -> Option<ClaimId> {
+        let id = self.queue.last_in_the_way_of(waiter)?;
+        let (holding, waiting) = self.queue.split();
+        let mut before_the_gaps = holding.iter().chain(waiting).take(HEAD - 1);
+        (!self.partial || before_the_gaps.any(|claim| claim.id == id)).then_some(id)
     }
 }
 
@@ -151,6 +159,17 @@ fn select_whole(namespace: &Namespace, names: &[Name], more_columns: &str) -> St
         select(more_columns),
         namespace.all(),
         comma_separated(names.iter().map(|name| Hex(name.as_str()))),
+    )
+}
+
+/// Does [`Scout::turns_ahead`](distlock_core::backend::Scout::turns_ahead).
+pub(crate) fn select_turns_ahead(namespace: &Namespace, name: &Name, token: Token) -> String {
+    // It stops at 1,000, to bound the cost. A waiter that far back polls at its slowest anyway.
+    format!(
+        "SELECT COALESCE(SUM(1e0 / GREATEST(mode, 1)), 0e0) FROM (\
+         SELECT mode FROM distlock_claims FORCE INDEX (by_token) \
+         WHERE {} AND token < {token} AND expires_at > {NOW} AND mode <> -1 LIMIT 1000) AS ahead",
+        namespace.lock(name),
     )
 }
 

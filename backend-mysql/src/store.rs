@@ -161,7 +161,7 @@ impl DistLock for MySqlStore {
                     return Ok(Acquired::Busy);
                 }
                 answer => {
-                    (self.waiters).listen_for_turn(claim.name(), &view.queue, claim.id());
+                    (self.waiters).listen_for_turn(claim.name(), &view, claim.id());
                     return Ok(self.lookout.watch(claim, answer));
                 }
             }

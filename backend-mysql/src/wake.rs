@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{Claim, ClaimId, Doorbells, Queue, Scout, async_trait};
-use distlock_core::{Error, Name, Result};
+use distlock_core::{Error, Name, Result, Token};
 use parking_lot::Mutex;
-use sqlx::{Connection, MySqlConnection};
+use sqlx::{Connection, MySqlConnection, Row};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::batch::{Job, Line};
+use crate::batch::{Done, Job, Line, Step};
 use crate::bells;
 use crate::connection::Packet;
 use crate::error::from_driver;
-use crate::read::{Extent, Reads, View};
+use crate::read::{Extent, HEAD, Reads, View, select_turns_ahead};
 
 /// How long one wait for a bell lasts. A connection that has not listened for as long is closed.
 const LISTEN_FOR: Duration = Duration::from_secs(1);
@@ -54,16 +54,16 @@ impl Waiters {
             self.doorbells.ring_holders(&view.queue);
             let waiting = view.queue.split().1;
             if let Some(first) = waiting.iter().find(|claim| ours.contains(&claim.id)) {
-                self.listen_for_turn(name, &view.queue, first.id);
+                self.listen_for_turn(name, view, first.id);
             }
         }
     }
 
     /// Listens for the claim in a waiter's way, if a connection can be spared.
-    pub(crate) fn listen_for_turn(&self, name: &Name, queue: &Queue, waiter: ClaimId) {
+    pub(crate) fn listen_for_turn(&self, name: &Name, view: &View, waiter: ClaimId) {
         // The release of a claim of our own reads the queue anyway.
         let not_ours = |&id: &ClaimId| !self.line.carrier().bells.holds(id);
-        let Some(id) = queue.last_in_the_way_of(waiter).filter(not_ours) else {
+        let Some(id) = view.last_in_the_way_of(waiter).filter(not_ours) else {
             return;
         };
         let mut listeners = self.listeners.lock();
@@ -102,12 +102,15 @@ impl Waiters {
 
     async fn read(&self, names: &[Name], extent: Extent) -> Result<Vec<Arc<View>>> {
         let reads = names.iter().map(|name| (name.clone(), extent)).collect();
-        let job = self.line.submit(Job { step: None, reads });
-        let Ok(done) = timeout(ANSWER_WITHIN, job).await else {
+        Ok(self.submit(Job { step: None, reads }).await?.views)
+    }
+
+    async fn submit(&self, job: Job) -> Result<Done> {
+        let Ok(done) = timeout(ANSWER_WITHIN, self.line.submit(job)).await else {
             self.line.abort();
             return Err(Error::unavailable("MySQL did not answer in time"));
         };
-        Ok(done?.views)
+        done
     }
 }
 
@@ -115,6 +118,8 @@ impl Waiters {
 impl Scout for Waiters {
     const BUSY_PAUSE: Duration = Duration::from_millis(40);
     const IDLE_PAUSE: Duration = Duration::from_millis(50);
+    const FAR_PAUSE: Duration = Duration::from_millis(750);
+    const NEAR_TURNS: f64 = (HEAD - 1) as f64;
 
     async fn look(&self, mut names: Vec<Name>) -> Result<Vec<Queue>> {
         let mut views = self.read(&names, Extent::Head).await?;
@@ -128,6 +133,13 @@ impl Scout for Waiters {
         }
         self.notice(names.iter().zip(&views));
         Ok(views.iter().map(|view| view.queue.clone()).collect())
+    }
+
+    async fn turns_ahead(&self, name: &Name, token: Token) -> Result<f64> {
+        let sql = select_turns_ahead(&self.line.carrier().namespace, name, token);
+        let (step, reads) = (Some(Step::Select(sql)), Vec::new());
+        let rows = self.submit(Job { step, reads }).await?.selected;
+        (rows.first().map_or(Ok(0.0), |row| row.try_get_unchecked(0))).map_err(from_driver)
     }
 }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use distlock_conformance::{Context, Target};
-use distlock_core::Mode;
-use distlock_core::backend::{Acquired, Claim};
+use distlock_conformance::{Context, Fixture, Target};
+use distlock_core::backend::{Acquired, Claim, Release};
+use distlock_core::{Client, Mode};
+use distlock_mysql::MySqlStore;
 use distlock_testbed::Testbed;
 use futures_util::future::try_join_all;
+use tokio::time::timeout;
 
 use crate::{claim, sql};
 
@@ -21,6 +23,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
         .case(
             "waking::a_writer_past_the_head_keeps_later_readers_out",
             a_writer_past_the_head_keeps_later_readers_out,
+        )
+        .case(
+            "waking::a_waiter_far_back_polls_seldom_on_one_connection",
+            a_waiter_far_back_polls_seldom_on_one_connection,
         )
 }
 
@@ -57,7 +63,7 @@ async fn a_writer_past_the_head_keeps_later_readers_out(
     let expected: Vec<_> = (0..claims.len()).map(|place| place < 60).collect();
     for _first_then_resent in 0..2 {
         let answers = try_join_all(claims.iter().map(|claim| store.acquire(claim)));
-        let answers = tokio::time::timeout(Duration::from_secs(20), answers).await??;
+        let answers = timeout(Duration::from_secs(20), answers).await??;
         assert!(
             !answers
                 .iter()
@@ -69,4 +75,36 @@ async fn a_writer_past_the_head_keeps_later_readers_out(
         assert_eq!(granted.collect::<Vec<_>>(), expected);
     }
     Ok(())
+}
+
+async fn a_waiter_far_back_polls_seldom_on_one_connection(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.store().await?;
+    let ahead = (0..100).map(|_| claim("x", Mode::Exclusive));
+    let ahead: Vec<Claim> = ahead.collect::<Result<_>>()?;
+    try_join_all(ahead.iter().map(|claim| store.acquire(claim))).await?;
+
+    let link = testbed.link(cx.namespace()).await?;
+    let client = Client::new(MySqlStore::connect(&link.url.parse()?).await?)?;
+    let before = link.proxy.traffic();
+    let mut waiter = std::pin::pin!(client.lock("x").acquire());
+    let queued = timeout(Duration::from_secs(3), &mut waiter).await;
+    assert!(queued.is_err(), "it did not wait: {queued:?}");
+    let after = link.proxy.traffic();
+    // The next waiter makes over 60.
+    let round_trips = after.round_trips - before.round_trips;
+    assert!(round_trips <= 20, "{round_trips} round trips");
+    assert_eq!(after.connections, before.connections);
+
+    let releases: Vec<_> = (ahead.into_iter())
+        .map(|claim| Release::new(claim, Duration::ZERO))
+        .collect();
+    try_join_all(releases.iter().map(|release| store.release(release))).await?;
+    // It renews its place only after ten seconds, so it is a poll that wakes it.
+    Ok(timeout(Duration::from_secs(5), waiter)
+        .await??
+        .release()
+        .await?)
 }
