@@ -14,7 +14,13 @@ use crate::layout::{Entry, Snapshot};
 use crate::lease::{Lease, Leases, Term};
 use crate::line::{Line, Spot};
 use crate::txn::ClaimKey;
-use crate::wake::{Interest, Waits};
+use crate::wake::{Interest, Waits, deletion_of};
+
+/// A waiter behind this many exclusive claims watches only the one that is [`NEAR`] ahead of it.
+/// If all watched the whole lock, each release would wake every process in the queue.
+const FAR: usize = 32;
+/// Far enough ahead that the waiter watches the whole lock before its turn comes.
+const NEAR: usize = 8;
 
 /// One call of `acquire`.
 pub(crate) struct Attempt<'a> {
@@ -119,6 +125,12 @@ impl Attempt<'_> {
             return Ok(Acquired::Busy);
         }
         if index >= holders(snapshot.modes()) {
+            if let Some(place) = self
+                .wait_far_back(&snapshot.entries[..index], entry, lease)
+                .await?
+            {
+                return Ok(place);
+            }
             let interest = self.waits.interest_in(claim.name());
             self.waits.learn(claim.name(), snapshot);
             return self.wait(interest, entry, lease).await;
@@ -133,6 +145,23 @@ impl Attempt<'_> {
         }
         let grant = Grant::new(Token::new(entry.token), lease.left_at(self.start));
         Ok(Acquired::Granted(grant))
+    }
+
+    async fn wait_far_back(
+        &self,
+        ahead: &[Entry],
+        entry: &Entry,
+        lease: Lease,
+    ) -> Result<Option<Acquired>> {
+        let exclusive = ahead.iter().rev().filter(|it| it.mode() == Mode::Exclusive);
+        let nearest = Vec::from_iter(exclusive.take(FAR));
+        let is_watched = self.waits.peek(self.own.claim.name(), |_| ()).is_some();
+        if nearest.len() < FAR || is_watched {
+            return Ok(None);
+        }
+        let deletion = deletion_of(nearest[NEAR - 1], self.connection).await?;
+        let place = Place::new(Token::new(entry.token), lease.left_at(self.start));
+        Ok(deletion.map(|deletion| Acquired::Queued(place.woken_by(deletion))))
     }
 
     async fn wait(&self, interest: Interest, entry: &Entry, lease: Lease) -> Result<Acquired> {

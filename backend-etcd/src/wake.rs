@@ -15,8 +15,9 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::connection::Connection;
-use crate::layout::Snapshot;
+use crate::layout::{Entry, Snapshot};
 use crate::line::{Line, Spot};
+use crate::watch::Watcher;
 
 /// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
@@ -151,12 +152,12 @@ impl Interest {
             watch.clone()
         });
         if confirm.is_some() {
-            connection.watches.add(Subscription {
+            connection.watches.add(Box::new(Subscription {
                 waits: self.waits.clone(),
                 name: self.name.clone(),
                 prefix: prefix.to_owned(),
                 confirm,
-            });
+            }));
         }
         confirmed
     }
@@ -193,19 +194,23 @@ impl Future for Turn {
 pub(crate) struct Subscription {
     waits: Waits,
     name: Name,
-    pub(crate) prefix: Vec<u8>,
+    prefix: Vec<u8>,
     confirm: Option<oneshot::Sender<i64>>,
 }
 
-impl Subscription {
-    pub(crate) fn confirm(&mut self, revision: i64) {
+impl Watcher for Subscription {
+    fn prefix(&self) -> Vec<u8> {
+        self.prefix.clone()
+    }
+
+    fn confirm(&mut self, revision: i64) {
         if let Some(confirm) = self.confirm.take() {
             _ = confirm.send(revision);
         }
     }
 
     /// Takes in a whole response at once: a waiter may have been deleted along with its holder.
-    pub(crate) fn deleted(&self, events: &[Event]) {
+    fn deleted(&mut self, events: &[Event]) {
         self.waits.update(&self.name, |wait| {
             for stored in events.iter().filter_map(Event::kv) {
                 if let Some(gone) = wait.line.delete(stored.key(), stored.mod_revision()) {
@@ -216,7 +221,7 @@ impl Subscription {
         });
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         let idle_since = self.waits.update(&self.name, |wait| wait.idle_since);
         idle_since
             .flatten()
@@ -231,5 +236,51 @@ impl Drop for Subscription {
             wait.line = Line::default();
             wait.doorbells.ring_all();
         });
+    }
+}
+
+/// Watches one claim alone. `None` if it has gone already, or the watch was refused.
+pub(crate) async fn deletion_of(
+    entry: &Entry,
+    connection: &Connection,
+) -> Result<Option<impl Future<Output = Wake> + use<>>> {
+    let ((confirm, confirmed), (notify, deleted)) = (oneshot::channel(), oneshot::channel());
+    connection.watches.add(Box::new(KeyWatcher {
+        key: entry.key.clone(),
+        confirm: Some(confirm),
+        notify: Some(notify),
+    }));
+    if confirmed.await.is_err() {
+        return Ok(None);
+    }
+    let stored = connection.read(entry.key.clone(), None).await?;
+    let is_there = stored.entries.iter().any(|it| it.token == entry.token);
+    Ok(is_there.then(|| deleted.map(|_| Wake::Recheck)))
+}
+
+struct KeyWatcher {
+    key: Vec<u8>,
+    confirm: Option<oneshot::Sender<()>>,
+    /// Dropping it wakes the waiter.
+    notify: Option<oneshot::Sender<()>>,
+}
+
+impl Watcher for KeyWatcher {
+    fn prefix(&self) -> Vec<u8> {
+        self.key.clone()
+    }
+
+    fn confirm(&mut self, _: i64) {
+        if let Some(confirm) = self.confirm.take() {
+            _ = confirm.send(());
+        }
+    }
+
+    fn deleted(&mut self, _: &[Event]) {
+        self.notify = None;
+    }
+
+    fn is_idle(&self) -> bool {
+        self.notify.as_ref().is_none_or(oneshot::Sender::is_closed)
     }
 }

@@ -2,16 +2,29 @@
 
 use std::collections::HashMap;
 
-use etcd_client::{Error, WatchClient, WatchFilterType, WatchOptions, WatchResponse};
+use etcd_client::{Error, Event, WatchClient, WatchFilterType, WatchOptions, WatchResponse};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
-use crate::wake::{LINGER, Subscription};
+use crate::wake::LINGER;
 
 /// A stream that says nothing for this many sweeps, though asked at each, is taken for dead.
 const SILENT_SWEEPS: u32 = 4;
+
+/// Hears of the deletions of some keys. It is dropped if it may have missed one.
+pub(crate) trait Watcher: Send + Sync {
+    /// What its keys start with.
+    fn prefix(&self) -> Vec<u8>;
+    /// It will hear of every deletion after this revision.
+    fn confirm(&mut self, revision: i64);
+    fn deleted(&mut self, events: &[Event]);
+    /// Whether its watch can be cancelled.
+    fn is_idle(&self) -> bool;
+}
+
+type Subscription = Box<dyn Watcher>;
 
 pub(crate) struct Watches {
     client: WatchClient,
@@ -71,7 +84,7 @@ async fn serve(
     additions: &mut UnboundedReceiver<Subscription>,
 ) -> Result<(), Error> {
     let mut last_id = 1;
-    let prefix = subscriptions[&last_id].prefix.clone();
+    let prefix = subscriptions[&last_id].prefix();
     let mut stream = client.watch(prefix, deletions(last_id)).await?;
     let mut sweeps = interval(LINGER);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -85,7 +98,7 @@ async fn serve(
             }
             Some(subscription) = additions.recv() => {
                 last_id += 1;
-                let prefix = subscription.prefix.clone();
+                let prefix = subscription.prefix();
                 subscriptions.insert(last_id, subscription);
                 stream.watch(prefix, deletions(last_id)).await?;
             }
@@ -122,7 +135,7 @@ fn dispatch(response: &WatchResponse, subscriptions: &mut Subscriptions) -> Resu
             }
         }
         (false, false) => {
-            if let Some(watch) = subscriptions.get(&id) {
+            if let Some(watch) = subscriptions.get_mut(&id) {
                 watch.deleted(response.events());
             }
         }

@@ -44,6 +44,7 @@ fn main() -> ExitCode {
         queue::a_waiter_deleted_with_its_holder_is_not_granted,
         queue::a_silent_watch_sends_its_waiter_back,
         queue::a_long_queue_follows_the_grant_rule,
+        queue::a_waiter_far_back_sleeps_until_it_is_near,
         urls::the_drivers_options_make_a_store,
     );
     let tls = with!(

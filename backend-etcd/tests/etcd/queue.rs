@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
-use distlock_conformance::{Context, Fixture as _};
+use distlock_conformance::{Context, Direction, Fault, Fixture as _};
 use distlock_core::Mode;
-use distlock_core::backend::{Acquired, holders};
+use distlock_core::backend::{Acquired, Release, holders};
 use distlock_testbed::Testbed;
 use etcd_client::WatchOptions;
 use futures_util::future::try_join_all;
@@ -122,6 +122,37 @@ pub(crate) async fn a_long_queue_follows_the_grant_rule(
     Ok(())
 }
 
+pub(crate) async fn a_waiter_far_back_sleeps_until_it_is_near(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let (store, mut ahead) = (cx.store().await?, Vec::new());
+    for _ in 0..60 {
+        let claim = claim("job", Mode::Exclusive, LONG_LEASE)?;
+        store.acquire(&claim).await?;
+        ahead.push(Release::new(claim, std::time::Duration::ZERO));
+    }
+    let link = cx.link().await?;
+    let waiter = tokio::spawn(cx.connect(&link.url).await?.lock("job").acquire());
+    until_waiters(&cx.client().await?, "job", 60).await?;
+    tokio::time::sleep(cx.slack()).await;
+
+    let moment = || tokio::time::sleep(std::time::Duration::from_millis(10));
+    // The proxy counts a message that nobody asked for only if it holds it back.
+    for release in &ahead[..40] {
+        link.proxy.apply(Fault::Hold(Direction::Replies));
+        store.release(release).await?;
+        moment().await;
+        link.proxy.restore();
+        moment().await;
+    }
+    let heard = link.proxy.traffic().stopped_replies;
+    assert!(heard < 20, "it got {heard} messages during 40 releases");
+
+    try_join_all(ahead[40..].iter().map(|release| store.release(release))).await?;
+    Ok(within(cx.slack(), waiter).await???.release().await?)
+}
+
 async fn claims_on(client: &distlock_core::Client) -> Result<usize> {
     let status = client.status("job").await?;
     Ok(status.holders.len() + status.waiters.len())
@@ -137,8 +168,7 @@ pub(crate) async fn a_silent_watch_sends_its_waiter_back(
     let waiter = tokio::spawn(client.lock("job").acquire());
     crate::kit::until_waiters(&holder, "job", 1).await?;
 
-    link.proxy
-        .apply(distlock_conformance::Fault::SilenceExisting);
+    link.proxy.apply(Fault::SilenceExisting);
     guard.release().await?;
     // Its own refresh would come after 10 s.
     let before_its_refresh = std::time::Duration::from_secs(8);
