@@ -129,9 +129,9 @@ impl Acquisition<'_> {
         queue: &LocalQueueRef<'_>,
         is_last: bool,
     ) -> Result<Option<Token>> {
+        self.refuse_if_long_overloaded().await?;
         let mut wait_permit = None;
         let is_behind_others = if self.wait == Wait::No {
-            self.refuse_if_long_overloaded().await?;
             queue.has_waiters()
         } else {
             wait_permit = self.wait_in_local_queue(queue).await?;
@@ -311,7 +311,7 @@ impl Acquisition<'_> {
         Ok(())
     }
 
-    /// A brief overload is waited out like an outage. In a lasting one, a try fails at once.
+    /// A brief overload is waited out like an outage. In a lasting one, new claims fail at once.
     async fn refuse_if_long_overloaded(&self) -> Result<()> {
         if self.shared.requests.admission.overloaded_for() < Some(self.shared.timeout) {
             return Ok(());

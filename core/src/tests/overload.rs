@@ -339,7 +339,14 @@ async fn a_client_keeps_what_it_can_renew_and_refuses_the_rest() {
         guards.len()
     );
 
+    let began = Instant::now();
+    assert!(is_overloaded(
+        &client.lock("more").acquire().await.unwrap_err()
+    ));
+    assert_eq!(began.elapsed(), Duration::ZERO);
+
     guards.truncate(100);
+    sleep(SECOND).await;
     client
         .lock("more")
         .wait(5 * SECOND)
