@@ -76,7 +76,10 @@ impl Session {
         path.push("-turn");
         let turn = open_for_locking(path.as_ref()).map_err(|why| from_io(why, path.as_ref()))?;
         let mut session = Self { file, turn };
-        session.in_turn(layout::install).await?;
+        // Checked out of turn, so that connecting does not time out behind a crowd of writers.
+        if !layout::is_installed(&mut session.file.connection).await? {
+            session.in_turn(layout::install).await?;
+        }
         Ok(session)
     }
 

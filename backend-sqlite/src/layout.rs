@@ -24,6 +24,19 @@ const COLUMNS: &str = "name, id, token, mode, label, hold_count, queued_at, expi
 /// Stored claims of some locks, live or not, in order. A lock without any has no entry.
 pub(crate) type Locks = BTreeMap<Name, Vec<QueuedClaim>>;
 
+/// Whether the file is ready for locks. This only reads.
+pub(crate) async fn is_installed(connection: &mut SqliteConnection) -> Result<bool, Failure> {
+    let installed = "SELECT count(*) FROM sqlite_schema, pragma_journal_mode
+                     WHERE name = 'distlock_meta' AND journal_mode = 'wal'";
+    let installed = sqlx::query_scalar(installed)
+        .fetch_one(&mut *connection)
+        .await?;
+    if installed {
+        last_token(&connection.fetch_one(SELECT_META).await?)?;
+    }
+    Ok(installed)
+}
+
 /// Makes a file ready for locks, unless it is.
 pub(crate) async fn install(connection: &mut SqliteConnection) -> Result<(), Failure> {
     let journal = sqlx::query_scalar::<_, String>("PRAGMA journal_mode = WAL");
