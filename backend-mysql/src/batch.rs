@@ -9,7 +9,7 @@ use sqlx::mysql::MySqlRow;
 use sqlx::{Executor, MySqlConnection};
 
 use crate::bells::{self, Bells};
-use crate::connection::{Packet, Position, Server};
+use crate::connection::{Packet, Position, REQUIRE_WRITABLE, Server};
 use crate::error::{from_driver, is_contention};
 use crate::layout::{Namespace, RowKey};
 use crate::read::{Extent, Reads, View};
@@ -131,8 +131,11 @@ impl Courier {
 
         let transaction = !claims.is_empty() || !to_delete.is_empty() || changes.len() > 1;
         if transaction {
-            packet.push(IMPATIENT);
+            packet.push(format_args!("{IMPATIENT}, {REQUIRE_WRITABLE}"));
             packet.push("START TRANSACTION");
+        } else if (jobs.iter()).any(|job| job.step.is_some() || !job.reads.is_empty()) {
+            // A read can grant too: it tells a waiter that its turn has come.
+            packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         }
         if !to_delete.is_empty() {
             packet.push(sweep::delete(&to_delete));
@@ -142,12 +145,16 @@ impl Courier {
         }
         // One order for all batches makes deadlocks rare.
         changes.sort();
+        let renews = changes.len() > removed.len();
         for (_, index, sql) in changes {
             plan.steps[index] = Some(packet.push(sql));
         }
+        // Asked again, because a commit made after a demotion may never reach the new primary.
         if transaction {
             packet.push("COMMIT");
-            packet.push(PATIENT);
+            packet.push(format_args!("{PATIENT}, {REQUIRE_WRITABLE}"));
+        } else if renews {
+            packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         }
 
         (removed.into_iter()).for_each(|id| _ = self.bells.ring_later(id));

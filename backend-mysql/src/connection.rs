@@ -19,6 +19,13 @@ const SESSION: &str = "SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBST
         sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615;
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE";
 
+/// An assignment for `SET`, which fails and so ends its packet if the server is read-only.
+///
+/// `read_only` does not stop a privileged account, and outside stored programs MySQL has no
+/// conditional `SIGNAL`. Otherwise it sets what [`SESSION`] does. MariaDB 12 gives a word, not 0.
+pub(crate) const REQUIRE_WRITABLE: &str =
+    "sql_big_selects = IF(CONCAT(@@global.read_only) IN ('0', 'OFF'), 'ON', 'read_only')";
+
 const READ_VERSION: &str = "SELECT MAX(version) FROM distlock_layout";
 const FIND_TABLES: &str = "SELECT 1 FROM distlock_claims, distlock_tokens LIMIT 0";
 
@@ -48,7 +55,7 @@ impl Server {
 
     async fn open(&self) -> sqlx::Result<(MySqlConnection, i64)> {
         let mut connection = self.0.connect().await?;
-        let greeting = format!("{SESSION}; {READ_VERSION}; {FIND_TABLES}");
+        let greeting = format!("{SESSION}; SET {REQUIRE_WRITABLE}; {READ_VERSION}; {FIND_TABLES}");
         if let Some(version) = read_version(&mut connection, greeting).await? {
             return Ok((connection, version));
         }

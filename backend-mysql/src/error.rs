@@ -16,6 +16,7 @@ const COLUMN_DENIED: u16 = 1143;
 const NO_SUCH_TABLE: u16 = 1146;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const DEADLOCK: u16 = 1213;
+const WRONG_VALUE_FOR_VARIABLE: u16 = 1231;
 const UNKNOWN_COLLATION: u16 = 1273;
 const UNKNOWN_TIME_ZONE: u16 = 1298;
 const STATEMENT_BINLOG: u16 = 1665;
@@ -28,6 +29,12 @@ const MARIADB_ACCOUNT_LOCKED: u16 = 4151;
 
 pub(crate) fn from_driver(error: sqlx::Error) -> Error {
     let (kind, problem) = match (&error, number(&error)) {
+        // From `REQUIRE_WRITABLE`. The server's words would only mislead.
+        (_, Some(WRONG_VALUE_FOR_VARIABLE)) if error.to_string().contains("'read_only'") => {
+            return Error::unavailable(
+                "the server has read_only set, as a replica does; connect to the primary",
+            );
+        }
         (_, Some(number)) => from_server(number),
         (sqlx::Error::Tls(_), _) => (ErrorKind::Denied, "TLS with MySQL failed"),
         // This is how rustls reports a certificate that either side refused.
@@ -67,7 +74,6 @@ fn from_server(number: u16) -> (ErrorKind, &'static str) {
             ErrorKind::Unsupported,
             "binlog_format must be ROW or MIXED, not STATEMENT",
         ),
-        // Among these is a server that has turned read-only, which a new connection may get past.
         _ => (ErrorKind::Unavailable, "MySQL cannot serve the request"),
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::batch::{Done, Job, Line, Step};
 use crate::bells;
-use crate::connection::Packet;
+use crate::connection::{Packet, REQUIRE_WRITABLE};
 use crate::error::from_driver;
 use crate::read::{Extent, HEAD, Reads, View, select_turns_ahead};
 
@@ -178,6 +178,7 @@ impl Listener {
         };
         let (mut packet, mut reads) = (Packet::default(), Reads::default());
         bells::listen(self.id, LISTEN_FOR.as_secs(), &mut packet);
+        packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         reads.want(&self.name, Extent::Head);
         reads.push_to(&mut packet, &courier.namespace);
         let outcomes = packet.send(&mut connection).await.map_err(from_driver)?;

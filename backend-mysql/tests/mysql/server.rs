@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use distlock_conformance::{Context, Direction, Fault, Target};
-use distlock_core::Mode;
-use distlock_core::backend::{Acquired, Renewal, Renewed};
+use distlock_core::backend::{Acquired, Release, Renewal, Renewed};
+use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
 
 use crate::layout::empty_database;
-use crate::{claim, sql};
+use crate::{claim, connect, sql};
 
 pub(crate) const HOSTILE_DEFAULTS: [&str; 11] = [
     "--default-time-zone=+13:00",
@@ -46,6 +46,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
         .case(
             "server::a_renewal_that_commits_late_keeps_the_lock",
             a_renewal_that_commits_late_keeps_the_lock,
+        )
+        .disturbing_case(
+            "server::a_read_only_server_is_unavailable",
+            a_read_only_server_is_unavailable,
         )
 }
 
@@ -202,5 +206,43 @@ async fn a_client_that_stalls_in_a_lock_wait_keeps_no_rows(
     }
     let next = cx.open(&url).await?;
     next.acquire(&claim("y", Mode::Exclusive)?).await?;
+    Ok(())
+}
+
+async fn a_read_only_server_is_unavailable(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let admin = "CREATE USER IF NOT EXISTS admin IDENTIFIED BY 'pw'; GRANT ALL ON *.* TO admin";
+    sql(&testbed, admin).await?;
+    let (_, address) = url.split_once('@').context("no login")?;
+    let url = format!("mysql://admin:pw@{address}");
+    // A store for each request, so that each meets the change on a connection that is open.
+    let open = || cx.open(&url);
+    let stores = tokio::try_join!(open(), open(), open(), open())?;
+    let (holder, newcomer) = (claim("x", Mode::Exclusive)?, claim("y", Mode::Exclusive)?);
+    let Acquired::Granted(grant) = stores.0.acquire(&holder).await? else {
+        anyhow::bail!("a free lock was not granted");
+    };
+    let renewal = Renewal::new(holder.clone(), grant.token, 1);
+    let release = Release::new(holder.clone(), Duration::ZERO);
+    let rows = format!("SELECT * FROM {database}.distlock_claims");
+    let before = sql(&testbed, &format!("SET GLOBAL read_only = 1; {rows}")).await?;
+    let errors = [
+        stores.0.renew(&renewal).await.err(),
+        stores.1.acquire(&newcomer).await.err(),
+        stores.2.release(&release).await.err(),
+        stores.3.inspect(holder.name()).await.err(),
+        connect(&url).await.err(),
+    ];
+    let after = sql(&testbed, &format!("SET GLOBAL read_only = 0; {rows}")).await?;
+    for error in errors {
+        let error = error.context("a read-only server served a request")?;
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert!(error.to_string().contains("read_only"), "{error:?}");
+    }
+    assert_eq!(before, after);
+    assert!(matches!(
+        stores.0.renew(&renewal).await?,
+        Renewed::ValidFor(_)
+    ));
     Ok(())
 }
