@@ -10,6 +10,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, SqliteConnection};
 
 use crate::error::{Failure, from_io};
+use crate::files::Paths;
 use crate::layout;
 
 /// Sets what the locks depend on.
@@ -33,7 +34,8 @@ pub(crate) struct OpenFile {
 }
 
 impl OpenFile {
-    pub(crate) async fn open(options: &SqliteConnectOptions) -> sqlx::Result<Self> {
+    pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
+        Paths::resolve(options.get_filename()).require_one_path()?;
         Ok(Self {
             connection: options.connect().await?,
             identity: identity(options),
@@ -72,9 +74,8 @@ impl Session {
     /// Opens the file, and makes it ready for locks unless it is.
     pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
         let file = OpenFile::open(options).await?;
-        let mut path = options.get_filename().as_os_str().to_owned();
-        path.push("-turn");
-        let turn = open_for_locking(path.as_ref()).map_err(|why| from_io(why, path.as_ref()))?;
+        let path = Paths::resolve(options.get_filename()).with_suffix("-turn");
+        let turn = open_for_locking(&path).map_err(|why| from_io(why, &path))?;
         let mut session = Self { file, turn };
         session.in_turn(layout::install).await?;
         Ok(session)

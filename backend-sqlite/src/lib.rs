@@ -7,6 +7,7 @@
 mod batch;
 mod connection;
 mod error;
+mod files;
 mod layout;
 mod options;
 mod store;

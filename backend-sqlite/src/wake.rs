@@ -61,9 +61,7 @@ impl Reader {
         let mut kept = self.file.lock().await;
         let file = match kept.take().filter(|it| it.is_at_its_path(&self.options)) {
             Some(file) => file,
-            None => {
-                (OpenFile::open(&self.options).await).map_err(|why| self.explain(why.into()))?
-            }
+            None => (OpenFile::open(&self.options).await).map_err(|why| self.explain(why))?,
         };
         Ok(MutexGuard::map(kept, |kept| {
             &mut kept.insert(file).connection

@@ -34,6 +34,8 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         tokens_rise_after_a_step_back_of_the_clock,
         old_and_new_clients_meet_after_it_is_deleted,
         another_programs_transaction_is_waited_for,
+        a_symbolic_link_leads_to_the_same_locks,
+        a_hard_link_is_refused,
     ]
 }
 
@@ -232,4 +234,35 @@ async fn another_programs_transaction_is_waited_for(directory: &Path) -> Result<
     assert!(early.is_err(), "{early:?}");
     transaction.commit().await?;
     taking.await.map(drop)
+}
+
+async fn a_symbolic_link_leads_to_the_same_locks(directory: &Path) -> Result<()> {
+    std::fs::create_dir(directory.join("data"))?;
+    std::os::unix::fs::symlink("data/db", directory.join("link"))?;
+    let linked = connect(directory.join("link")).await?;
+    take(&linked, &claim("x")?).await?;
+    let direct = connect(directory.join("data/db")).await?;
+    assert!(matches!(
+        direct.acquire(&claim("x")?).await?,
+        Acquired::Queued(_)
+    ));
+    assert_eq!(
+        std::fs::read_dir(directory)?.count(),
+        2,
+        "a file was made beside the link"
+    );
+    Ok(())
+}
+
+async fn a_hard_link_is_refused(directory: &Path) -> Result<()> {
+    let (path, link) = (directory.join("db"), directory.join("link"));
+    let (store, holder) = (connect(&path).await?, claim("x")?);
+    let token = take(&store, &holder).await?;
+    std::fs::hard_link(&path, &link)?;
+    let error = connect(&link).await.err().context("it opened")?;
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    assert!(error.to_string().contains("symbolic links"), "{error}");
+    let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
+    assert!(matches!(renewed, Renewed::ValidFor(_)));
+    Ok(())
 }
