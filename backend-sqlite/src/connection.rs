@@ -2,16 +2,20 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use distlock_core::Result;
+use distlock_core::{Error, Result};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteSynchronous};
-use sqlx::{ConnectOptions, SqliteConnection};
+use sqlx::{ConnectOptions, Connection, Executor, SqliteConnection};
 
 use crate::error::{Failure, from_io};
-use crate::files::Paths;
+use crate::files::{Identity, Paths};
 use crate::layout;
+
+/// How often an idle client looks whether its files are still there. Until it closes those that
+/// are not, it can keep other clients out.
+pub(crate) const CHECK_FILES_EVERY: Duration = Duration::from_secs(1);
 
 /// Sets what the locks depend on.
 pub(crate) fn configure(options: SqliteConnectOptions) -> Result<SqliteConnectOptions> {
@@ -27,39 +31,57 @@ pub(crate) fn configure(options: SqliteConnectOptions) -> Result<SqliteConnectOp
         .disable_statement_logging())
 }
 
-/// A connection, and the file that it opened.
+/// A connection, and the files that it opened.
 pub(crate) struct OpenFile {
     pub(crate) connection: SqliteConnection,
-    identity: Option<(u64, u64)>,
+    paths: Paths,
+    identity: Arc<Identity>,
 }
 
 impl OpenFile {
     pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
-        Paths::resolve(options.get_filename()).require_one_path()?;
+        let given = options.get_filename();
+        let paths = Paths::resolve(given);
+        paths.require_one_path()?;
+        let deadline = Instant::now() + 2 * CHECK_FILES_EVERY;
+        while Identity::read(given, &paths).overlaps_stale_connection() {
+            if Instant::now() > deadline {
+                return Err(Failure::Refused(Error::unavailable(format!(
+                    "{given:?} or its -wal or -shm file was deleted, and is still in use"
+                ))));
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Ok(Self {
             connection: options.connect().await?,
-            identity: identity(options),
+            identity: Identity::read(given, &paths).register(),
+            paths,
         })
     }
 
-    /// False once the file is deleted or replaced. SQLite would go on using it, alone.
-    pub(crate) fn is_at_its_path(&self, options: &SqliteConnectOptions) -> bool {
-        identity(options) == self.identity
+    /// True once one of its files is deleted or replaced. SQLite would go on using it, alone.
+    pub(crate) fn is_stale(&self, options: &SqliteConnectOptions) -> bool {
+        Identity::read(options.get_filename(), &self.paths) != *self.identity
     }
-}
 
-#[cfg(unix)]
-fn identity(options: &SqliteConnectOptions) -> Option<(u64, u64)> {
-    use std::os::unix::fs::MetadataExt;
-
-    let file = options.get_filename().metadata().ok()?;
-    Some((file.dev(), file.ino()))
-}
-
-/// Elsewhere, an open file cannot be deleted.
-#[cfg(not(unix))]
-fn identity(_: &SqliteConnectOptions) -> Option<(u64, u64)> {
-    None
+    /// Waits until SQLite has let go of the files, which a drop does not.
+    pub(crate) async fn close_stale(self) {
+        // The last connection to close copies its log into the database and deletes the log at the
+        // path. That would undo what others have granted since, and their rivals would never hear.
+        // A read-only connection cannot do it, so one is kept open to be the last.
+        let mut last = None;
+        if self.identity.has_other_log(&self.paths) {
+            let options = SqliteConnectOptions::new().filename(self.paths.with_suffix(""));
+            last = options.read_only(true).connect().await.ok();
+        }
+        if let Some(last) = &mut last {
+            // Even a read that fails leaves it with a shared lock.
+            _ = last.execute("SELECT 1 FROM sqlite_schema").await;
+        }
+        for connection in [Some(self.connection), last].into_iter().flatten() {
+            _ = connection.close().await;
+        }
+    }
 }
 
 /// A connection for writing. Dropping it rolls back whatever it has begun.
@@ -73,11 +95,17 @@ pub(crate) struct Session {
 impl Session {
     /// Opens the file, and makes it ready for locks unless it is.
     pub(crate) async fn open(options: &SqliteConnectOptions) -> Result<Self, Failure> {
+        let given = options.get_filename();
+        let paths = Paths::resolve(given);
+        if paths.has_orphaned_index() {
+            remove_orphaned_index(&paths)?;
+        }
         let file = OpenFile::open(options).await?;
-        let path = Paths::resolve(options.get_filename()).with_suffix("-turn");
-        let turn = open_for_locking(&path).map_err(|why| from_io(why, &path))?;
+        let turn = open_turn(&paths)?;
         let mut session = Self { file, turn };
         session.in_turn(layout::install).await?;
+        // A new database has had no log until now.
+        session.file.identity = Identity::read(given, &paths).register();
         Ok(session)
     }
 
@@ -93,10 +121,24 @@ impl Session {
     }
 }
 
-/// Read-only, so that it works whichever user created the file.
-fn open_for_locking(path: &Path) -> io::Result<File> {
-    match File::create_new(path) {
-        Err(why) if why.kind() == io::ErrorKind::AlreadyExists => File::open(path),
-        created => created,
+/// SQLite discards the log of a deleted database, but would trust its index while others have it open.
+fn remove_orphaned_index(paths: &Paths) -> Result<(), Failure> {
+    // A new index is made in turn too, so this cannot remove one.
+    let turn = open_turn(paths)?;
+    turn.lock().map_err(sqlx::Error::Io)?;
+    if paths.has_orphaned_index() {
+        let index = paths.with_suffix("-shm");
+        std::fs::remove_file(&index).map_err(|why| from_io(why, &index))?;
     }
+    Ok(turn.unlock().map_err(sqlx::Error::Io)?)
+}
+
+/// Read-only, so that it works whichever user created the file.
+fn open_turn(paths: &Paths) -> Result<File> {
+    let path = paths.with_suffix("-turn");
+    let opened = match File::create_new(&path) {
+        Err(why) if why.kind() == io::ErrorKind::AlreadyExists => File::open(&path),
+        created => created,
+    };
+    opened.map_err(|why| from_io(why, &path))
 }

@@ -4,8 +4,10 @@
 //! the log's index (`-shm`). SQLite finds the last two by name, and never checks them again.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use distlock_core::{Error, Result};
+use parking_lot::Mutex;
 
 /// As many as Linux follows.
 const MAX_SYMLINKS: usize = 40;
@@ -35,6 +37,11 @@ impl Paths {
         path.into()
     }
 
+    /// Whether the database is gone, and its index is left.
+    pub(crate) fn has_orphaned_index(&self) -> bool {
+        matches!(self.database.try_exists(), Ok(false)) && self.with_suffix("-shm").exists()
+    }
+
     /// Fails if the file has another path, beside which its clients would keep another log.
     pub(crate) fn require_one_path(&self) -> Result<()> {
         let path = &self.database;
@@ -53,6 +60,70 @@ impl Paths {
              and would not exclude each other; {remedy}"
         )))
     }
+}
+
+/// The files that were at a database's paths at one moment.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Identity {
+    database: Option<FileId>,
+    log: Option<FileId>,
+    index: Option<FileId>,
+}
+
+/// Those of this process's connections.
+static IN_USE: Mutex<Vec<Weak<Identity>>> = Mutex::new(Vec::new());
+
+impl Identity {
+    /// `given` is the path before it was resolved, so that a link that is moved counts as a change.
+    pub(crate) fn read(given: &Path, paths: &Paths) -> Self {
+        Self {
+            database: file_id(given),
+            log: file_id(&paths.with_suffix("-wal")),
+            index: file_id(&paths.with_suffix("-shm")),
+        }
+    }
+
+    /// Counts these files as in use until the result is dropped.
+    pub(crate) fn register(self) -> Arc<Self> {
+        let identity = Arc::new(self);
+        let mut in_use = IN_USE.lock();
+        in_use.retain(|other| other.strong_count() > 0);
+        in_use.push(Arc::downgrade(&identity));
+        identity
+    }
+
+    /// Whether the same database now has another log or index, which another client must have made.
+    pub(crate) fn has_other_log(&self, paths: &Paths) -> bool {
+        let now = Self::read(&paths.database, paths);
+        let replaced = |old, new: Option<FileId>| new.is_some() && new != old;
+        now.database == self.database
+            && (replaced(self.log, now.log) || replaced(self.index, now.index))
+    }
+
+    /// Whether this process uses some of these files together with others that are gone. A new
+    /// connection would inherit the old index, because SQLite maps one per process and database.
+    pub(crate) fn overlaps_stale_connection(&self) -> bool {
+        let in_use = IN_USE.lock();
+        let mut mapped = (in_use.iter().filter_map(Weak::upgrade)).filter(|it| it.index.is_some());
+        mapped.any(|it| *it != *self && (it.database == self.database || it.index == self.index))
+    }
+}
+
+/// A device and an inode.
+type FileId = (u64, u64);
+
+#[cfg(unix)]
+fn file_id(path: &Path) -> Option<FileId> {
+    use std::os::unix::fs::MetadataExt;
+
+    let file = path.metadata().ok()?;
+    Some((file.dev(), file.ino()))
+}
+
+/// Elsewhere, an open file cannot be deleted.
+#[cfg(not(unix))]
+fn file_id(_: &Path) -> Option<FileId> {
+    None
 }
 
 #[cfg(unix)]

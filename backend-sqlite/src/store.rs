@@ -47,14 +47,19 @@ impl SqliteStore {
         let options = connection::configure(options)?;
         let namespace: Arc<str> = scope.namespace().unwrap_or_default().into();
         let doorbells = Doorbells::default();
-        let start = Writer::start(options.clone(), namespace.clone(), doorbells.clone());
+        let reader = Reader::new(options.clone(), namespace.clone());
+        let start = Writer::start(
+            options.clone(),
+            namespace,
+            doorbells.clone(),
+            reader.clone(),
+        );
         let writer = tokio::time::timeout(OPEN_TIMEOUT, start)
             .await
             .map_err(|_| {
                 let path = options.get_filename();
                 Error::unavailable(format!("another process keeps {path:?} locked"))
             })??;
-        let reader = Reader::new(options, namespace);
         Ok(Self {
             writer,
             lookout: Lookout::new(reader.clone(), doorbells),

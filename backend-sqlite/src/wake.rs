@@ -24,7 +24,8 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) fn new(options: SqliteConnectOptions, namespace: Arc<str>) -> Self {
         Self {
-            options,
+            // Only the writer can make a new file ready.
+            options: options.create_if_missing(false),
             namespace,
             file: Arc::default(),
         }
@@ -59,13 +60,25 @@ impl Reader {
 
     async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>> {
         let mut kept = self.file.lock().await;
-        let file = match kept.take().filter(|it| it.is_at_its_path(&self.options)) {
+        if let Some(stale) = kept.take_if(|file| file.is_stale(&self.options)) {
+            stale.close_stale().await;
+        }
+        let file = match kept.take() {
             Some(file) => file,
             None => (OpenFile::open(&self.options).await).map_err(|why| self.explain(why))?,
         };
         Ok(MutexGuard::map(kept, |kept| {
             &mut kept.insert(file).connection
         }))
+    }
+
+    /// Never waits for a read, whose caller's runtime may be blocked.
+    pub(crate) async fn close_if_stale(&self) {
+        if let Ok(mut kept) = self.file.try_lock()
+            && let Some(stale) = kept.take_if(|file| file.is_stale(&self.options))
+        {
+            stale.close_stale().await;
+        }
     }
 
     fn explain(&self, failure: Failure) -> Error {

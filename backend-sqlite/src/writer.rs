@@ -3,7 +3,8 @@
 //! On a caller's runtime, a task that blocked in the middle of a transaction would keep the watchdog
 //! and every other process out of the file.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use distlock_core::backend::{Backlog, Doorbells, Priority};
@@ -14,8 +15,9 @@ use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 
 use crate::batch::{self, Reply, Request};
-use crate::connection::Session;
+use crate::connection::{CHECK_FILES_EVERY, Session};
 use crate::error::Failure;
+use crate::wake::Reader;
 
 /// Small enough that other processes never wait long for their turn.
 const MAX_BATCH: usize = 256;
@@ -34,6 +36,7 @@ impl Writer {
         options: SqliteConnectOptions,
         namespace: Arc<str>,
         doorbells: Doorbells,
+        reader: Reader,
     ) -> Result<Self> {
         let no_thread = |why| Error::unavailable("cannot start a thread").with_source(why);
         let (wake, woken) = mpsc::sync_channel(1);
@@ -45,12 +48,19 @@ impl Writer {
             doorbells,
             inbox: inbox.clone(),
             session: None,
+            reader,
         };
-        let run = move || match Builder::new_current_thread().build() {
+        let run = move || match Builder::new_current_thread().enable_time().build() {
             Ok(runtime) => {
                 let outcome = runtime.block_on(worker.write(&[], || report.is_closed()));
                 _ = report.send(outcome);
-                (woken.iter()).for_each(|()| runtime.block_on(worker.empty_inbox()));
+                loop {
+                    match woken.recv_timeout(CHECK_FILES_EVERY) {
+                        Ok(()) => runtime.block_on(worker.empty_inbox()),
+                        Err(RecvTimeoutError::Timeout) => runtime.block_on(worker.close_if_stale()),
+                        Err(RecvTimeoutError::Disconnected) => break,
+                    }
+                }
             }
             Err(why) => _ = report.send(Err(no_thread(why))),
         };
@@ -83,6 +93,7 @@ struct Worker {
     doorbells: Doorbells,
     inbox: Arc<Inbox>,
     session: Option<Session>,
+    reader: Reader,
 }
 
 impl Worker {
@@ -119,10 +130,19 @@ impl Worker {
         }
     }
 
+    async fn close_if_stale(&mut self) {
+        if let Some(stale) = (self.session).take_if(|it| it.file.is_stale(&self.options)) {
+            stale.file.close_stale().await;
+        }
+        if self.session.is_none() {
+            self.reader.close_if_stale().await;
+        }
+    }
+
     /// Keeps the session only if all went well.
     async fn try_write(&mut self, requests: &[Request]) -> Result<Vec<Reply>, Failure> {
-        let kept = self.session.take();
-        let mut session = match kept.filter(|it| it.file.is_at_its_path(&self.options)) {
+        self.close_if_stale().await;
+        let mut session = match self.session.take() {
             Some(session) => session,
             None => Session::open(&self.options).await?,
         };

@@ -36,6 +36,8 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         another_programs_transaction_is_waited_for,
         a_symbolic_link_leads_to_the_same_locks,
         a_hard_link_is_refused,
+        clients_meet_after_some_of_its_files_are_deleted,
+        a_deleted_log_does_not_replace_a_newer_one,
     ]
 }
 
@@ -264,5 +266,51 @@ async fn a_hard_link_is_refused(directory: &Path) -> Result<()> {
     assert!(error.to_string().contains("symbolic links"), "{error}");
     let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
     assert!(matches!(renewed, Renewed::ValidFor(_)));
+    Ok(())
+}
+
+async fn clients_meet_after_some_of_its_files_are_deleted(directory: &Path) -> Result<()> {
+    tokio::try_join!(
+        meet_after_deleting(directory.join("a"), &["db"]),
+        meet_after_deleting(directory.join("b"), &["db-wal", "db-shm"]),
+        meet_after_deleting(directory.join("c"), &["db-wal"]),
+        meet_after_deleting(directory.join("d"), &["db-shm"]),
+    )?;
+    Ok(())
+}
+
+async fn a_deleted_log_does_not_replace_a_newer_one(directory: &Path) -> Result<()> {
+    let (store, holder) = (connect(directory.join("db")).await?, claim("x")?);
+    let token = take(&store, &holder).await?;
+    store.inspect(holder.name()).await?;
+    // As left by a process that came after the deletion, and may have held the lock meanwhile.
+    std::fs::write(directory.join("newer"), "")?;
+    std::fs::rename(directory.join("newer"), directory.join("db-wal"))?;
+    let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed, Renewed::Gone);
+    Ok(())
+}
+
+async fn meet_after_deleting(directory: PathBuf, files: &[&str]) -> Result<()> {
+    let path = directory.join("db");
+    let (old, holder) = (connect(&path).await?, claim("x")?);
+    let token = take(&old, &holder).await?;
+    old.inspect(holder.name()).await?;
+    for file in files {
+        std::fs::remove_file(directory.join(file))?;
+    }
+    let new = connect(&path).await?;
+    let granted_again = matches!(new.acquire(&claim("x")?).await?, Acquired::Granted(_));
+    let renewed = old.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed == Renewed::Gone, granted_again, "{files:?}");
+    for (name, first, second) in [("y", &old, &new), ("z", &new, &old)] {
+        take(first, &claim(name)?).await?;
+        let answer = second.acquire(&claim(name)?).await?;
+        assert!(matches!(answer, Acquired::Queued(_)), "{files:?}");
+    }
+    // Another process finds the files by their names, so all must be there.
+    for file in files {
+        assert!(directory.join(file).exists(), "{file} is not back");
+    }
     Ok(())
 }
