@@ -28,6 +28,13 @@ pub(crate) fn from_url(url: &StoreUrl) -> Result<SqliteConnectOptions> {
             "sqlite:// needs a file; for locks within one process, use memory://",
         ));
     }
+    if url.location().starts_with(['~', '$']) {
+        return Err(Error::invalid(
+            "~ and variables are not expanded in a URL, so each working directory would have its \
+             own locks; write the whole path, as in sqlite:///home/me/locks.db, or put ./ before a \
+             name that does start so",
+        ));
+    }
     let create = match url.option::<String>("mode")?.as_deref() {
         None | Some("rwc") => true,
         Some("rw") => false,

@@ -38,7 +38,9 @@ impl StoreArgs {
                 USAGE,
                 "memory:// locks nothing between processes; try --local",
             )),
+            // Left as they are, for the backend to refuse.
             ("sqlite", "" | ":memory:") => Ok(url),
+            ("sqlite", path) if path.starts_with(['~', '$']) => Ok(url),
             // The job inherits the URL, and may change its directory.
             ("sqlite", path) if !path.starts_with('/') => {
                 let here = escaped(&env::current_dir()?)?;

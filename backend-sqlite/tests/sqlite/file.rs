@@ -112,6 +112,8 @@ async fn bad_urls_name_the_cause(directory: &Path) -> Result<()> {
     for (path, kind, cause) in [
         ("".into(), ErrorKind::Invalid, "lacks a path"),
         (":memory:".into(), ErrorKind::Invalid, "memory://"),
+        ("~/a?mode=rw".into(), ErrorKind::Invalid, "whole path"),
+        ("$HOME/a?mode=rw".into(), ErrorKind::Invalid, "whole path"),
         (at("a?mode=ro"), ErrorKind::Invalid, "mode"),
         (at("a?immutable=1"), ErrorKind::Invalid, "immutable"),
         (at("a?pool_size=1"), ErrorKind::Invalid, "vfs"),
