@@ -36,15 +36,31 @@ pub(crate) fn from_driver(error: sqlx::Error) -> Error {
             );
         }
         (_, Some(number)) => from_server(number),
-        (sqlx::Error::Tls(_), _) => (ErrorKind::Denied, "TLS with MySQL failed"),
+        (sqlx::Error::Tls(why), _) => (ErrorKind::Denied, from_tls(&why.to_string())),
         // This is how rustls reports a certificate that either side refused.
         (sqlx::Error::Io(why), _) if why.kind() == io::ErrorKind::InvalidData => {
-            (ErrorKind::Denied, "TLS with MySQL failed")
+            (ErrorKind::Denied, from_tls(&why.to_string()))
         }
         (sqlx::Error::Configuration(_), _) => (ErrorKind::Invalid, "the driver refuses an option"),
         _ => (ErrorKind::Unavailable, "the connection to MySQL failed"),
     };
     Error::new(kind, problem).with_source(error)
+}
+
+/// Goes by the text, because the driver exports no type for these.
+fn from_tls(cause: &str) -> &'static str {
+    if cause.contains("server does not support TLS") {
+        "TLS is asked for, and MySQL does not offer it; turn it on in the server, or for plain \
+         text make ssl-mode=disabled the URL's only TLS option"
+    } else if cause.contains("not valid for name") || cause.contains("NotValidForName") {
+        "MySQL's certificate is for another name; give that name in tls-sni-servername=NAME, or \
+         encrypt without verifying with ssl-verify=false"
+    } else if cause.contains("invalid peer certificate") {
+        "MySQL's certificate is not trusted; give its authority in ssl-ca=PATH, or encrypt \
+         without verifying with ssl-verify=false"
+    } else {
+        "TLS with MySQL failed"
+    }
 }
 
 fn from_server(number: u16) -> (ErrorKind, &'static str) {

@@ -52,8 +52,8 @@ pub(crate) fn from_url(url: &StoreUrl) -> Result<(MySqlConnectOptions, NonZeroU3
     Ok((options.ssl_mode(ssl_mode), pool_size))
 }
 
-/// Whoever asks for TLS gets a verified server, unless they say otherwise. The driver alone would
-/// accept any certificate in these modes, even when it is given a CA.
+/// Whoever asks for TLS gets it, and a verified server unless they say otherwise. The driver alone
+/// would accept plain text or any certificate in these modes, even when it is given a CA.
 fn ssl_mode(url: &StoreUrl, given: MySqlSslMode) -> Result<MySqlSslMode> {
     let mut has_files = false;
     for (key, path) in url.options().filter(|(key, _)| TLS_FILES.contains(key)) {
@@ -68,6 +68,7 @@ fn ssl_mode(url: &StoreUrl, given: MySqlSslMode) -> Result<MySqlSslMode> {
         | (MySqlSslMode::VerifyCa | MySqlSslMode::VerifyIdentity, Some(false)) => {
             return Err(Error::invalid("ssl-verify contradicts ssl-mode"));
         }
+        (MySqlSslMode::Preferred, Some(false)) => MySqlSslMode::Required,
         (MySqlSslMode::Preferred, None) if has_files => MySqlSslMode::VerifyIdentity,
         (MySqlSslMode::Preferred, Some(true)) | (MySqlSslMode::Required, None | Some(true)) => {
             MySqlSslMode::VerifyIdentity

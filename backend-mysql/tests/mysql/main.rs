@@ -34,7 +34,12 @@ fn main() -> ExitCode {
             server::unsafe_durability_is_warned_of,
         )
     };
-    let own_cases = |target| waking::cases(server::cases(layout::cases(target)));
+    let own_cases = |target| {
+        waking::cases(server::cases(layout::cases(target))).case(
+            "urls::unverified_is_never_plain_text",
+            urls::unverified_is_never_plain_text,
+        )
+    };
     Suite::new(connect)
         .target(own_cases(target("mysql", Setup::Mysql)))
         .target(own_cases(target("mariadb", Setup::Mariadb)))

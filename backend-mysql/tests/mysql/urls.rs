@@ -54,14 +54,24 @@ fn edited(url: &str, without: &[&str], with: &str) -> Result<String> {
 async fn the_server_is_verified_by_default(cx: Context, _: Arc<Testbed>) -> Result<()> {
     connect(&edited(cx.url(), &["ssl-mode"], "")?).await?;
     let unknown_authority = ["ssl-mode", "ssl-ca"];
-    for url in [
-        edited(cx.url(), &unknown_authority, "")?,
-        edited(cx.url(), &unknown_authority, "&ssl-mode=REQUIRED")?,
-        edited(cx.url(), &["ssl-mode"], "&tls-sni-servername=other.invalid")?,
+    for (without, with, remedy) in [
+        (&unknown_authority[..], "", "ssl-ca="),
+        (&unknown_authority, "&ssl-mode=REQUIRED", "ssl-ca="),
+        (
+            &["ssl-mode"],
+            "&tls-sni-servername=other.invalid",
+            "tls-sni-servername=",
+        ),
     ] {
-        let error = refusal(&url).await?;
+        let error = refusal(&edited(cx.url(), without, with)?).await?;
         assert_eq!(error.kind(), ErrorKind::Denied, "{error:?}");
+        let message = error.to_string();
+        assert!(
+            message.contains(remedy) && message.contains("ssl-verify=false"),
+            "{error:?}"
+        );
     }
+    connect(&edited(cx.url(), &unknown_authority, "&ssl-verify=false")?).await?;
     let unverified = "&ssl-mode=REQUIRED&ssl-verify=false";
     connect(&edited(cx.url(), &unknown_authority, unverified)?).await?;
     Ok(())
@@ -70,5 +80,12 @@ async fn the_server_is_verified_by_default(cx: Context, _: Arc<Testbed>) -> Resu
 async fn a_missing_client_certificate_is_denied(cx: Context, _: Arc<Testbed>) -> Result<()> {
     let error = refusal(&edited(cx.url(), &["ssl-cert", "ssl-key"], "")?).await?;
     assert_eq!(error.kind(), ErrorKind::Denied, "{error:?}");
+    Ok(())
+}
+
+pub(crate) async fn unverified_is_never_plain_text(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let error = refusal(&edited(cx.url(), &[], "&ssl-verify=false")?).await?;
+    assert_eq!(error.kind(), ErrorKind::Denied, "{error:?}");
+    assert!(error.to_string().contains("ssl-mode=disabled"), "{error}");
     Ok(())
 }
