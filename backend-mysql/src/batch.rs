@@ -56,7 +56,7 @@ pub(crate) struct Done {
     pub(crate) matched: bool,
     pub(crate) selected: Vec<MySqlRow>,
     /// One for each of the job's reads.
-    pub(crate) views: Vec<Arc<View>>,
+    pub(crate) views: Vec<Result<Arc<View>>>,
 }
 
 /// One connection, and the batches that take turns on it. Bells belong to a connection, so there
@@ -218,9 +218,9 @@ impl Courier {
             *self.idle.lock() = Some(connection);
 
             if let Some(at) = plan.search {
-                self.sweeper.found(&outcomes[at].rows)?;
+                self.sweeper.found(&outcomes[at].rows);
             }
-            let views = plan.reads.views(&outcomes)?;
+            let views = plan.reads.views(&outcomes);
             let done = |(job, step): (&Job, Option<Position>)| Done {
                 matched: step.is_some_and(|at| outcomes[at].rows_matched > 0),
                 selected: step.map_or(Vec::new(), |at| std::mem::take(&mut outcomes[at].rows)),

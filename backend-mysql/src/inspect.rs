@@ -12,14 +12,14 @@ use crate::read::{self, text};
 
 const LOCKS_PER_PAGE: usize = 500;
 
-/// A status for each name.
-pub(crate) async fn describe(line: &Line, names: Vec<Name>) -> Result<Vec<LockStatus>> {
+/// A status for each name, or why its rows cannot be parsed.
+pub(crate) async fn describe(line: &Line, names: Vec<Name>) -> Result<Vec<Result<LockStatus>>> {
     if names.is_empty() {
         return Ok(Vec::new());
     }
     let sql = read::select_described(&line.carrier().namespace, &names);
-    let locks = read::by_name(names, &select(line, sql).await?)?;
-    let status = |(name, claims)| read::queue(claims).status(name);
+    let locks = read::by_name(names, &select(line, sql).await?);
+    let status = |(name, claims): (_, Result<_>)| Ok(read::queue(claims?).status(name));
     Ok(locks.into_iter().map(status).collect())
 }
 
@@ -34,12 +34,15 @@ pub(crate) async fn list(line: &Line, prefix: &str, cursor: Option<&str>) -> Res
         Hex(cursor.unwrap_or_default()),
     );
     let rows = select(line, sql).await?;
-    let names = rows.iter().map(|row| Name::new(text(row, 0)?));
-    let names = names.collect::<Result<Vec<_>>>()?;
-    let next = names.get(LOCKS_PER_PAGE - 1).map(Name::to_string);
-    let mut locks = describe(line, names).await?;
-    locks.retain(|lock| !lock.is_free());
-    Ok(Page::new(locks, next))
+    let names = rows.iter().flat_map(|row| Name::new(text(row, 0)?));
+    let names: Vec<_> = names.collect();
+    let next = names.last().filter(|_| rows.len() == LOCKS_PER_PAGE);
+    let next = next.map(Name::to_string);
+    let locks = describe(line, names).await?.into_iter().flatten();
+    Ok(Page::new(
+        locks.filter(|lock| !lock.is_free()).collect(),
+        next,
+    ))
 }
 
 pub(crate) async fn warnings(line: &Line) -> Result<Vec<String>> {

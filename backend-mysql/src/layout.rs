@@ -45,7 +45,7 @@ pub(crate) fn delete(condition: &str) -> String {
 pub(crate) struct RowKey(String);
 
 impl RowKey {
-    pub(crate) fn new(namespace: &str, name: &str, id: &str) -> Self {
+    pub(crate) fn new(namespace: &[u8], name: &[u8], id: &[u8]) -> Self {
         let (namespace, name, id) = (Hex(namespace), Hex(name), Hex(id));
         Self(format!(
             "namespace = {namespace} AND name = {name} AND id = {id}"
@@ -77,7 +77,11 @@ impl Namespace {
     }
 
     pub(crate) fn row(&self, name: &Name, id: ClaimId) -> RowKey {
-        RowKey::new(&self.0, name, &id.to_string())
+        RowKey::new(
+            self.0.as_bytes(),
+            name.as_bytes(),
+            id.to_string().as_bytes(),
+        )
     }
 
     fn live_claim(&self, name: &Name, id: ClaimId) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{ClaimId, Queue, QueuedClaim};
-use distlock_core::{Mode, Name, Result, Token};
+use distlock_core::{Error, Mode, Name, Result, Token};
 use sqlx::Row;
 use sqlx::mysql::MySqlRow;
 
@@ -119,16 +119,16 @@ impl Reads {
         }
     }
 
-    /// A view for each name that was wanted.
-    pub(crate) fn views(self, outcomes: &[Outcome]) -> Result<HashMap<Name, Arc<View>>> {
+    /// A view for each name that was wanted, or why its rows cannot be parsed.
+    pub(crate) fn views(self, outcomes: &[Outcome]) -> HashMap<Name, Result<Arc<View>>> {
         let mut views = HashMap::new();
         for select in self.selects {
             let rows = &outcomes[select.position].rows;
-            for (name, claims) in by_name(select.names, rows)? {
-                views.insert(name, Arc::new((select.view)(claims)));
+            for (name, claims) in by_name(select.names, rows) {
+                views.insert(name, claims.map(select.view).map(Arc::new));
             }
         }
-        Ok(views)
+        views
     }
 }
 
@@ -179,20 +179,33 @@ pub(crate) fn select_described(namespace: &Namespace, names: &[Name]) -> String 
     select_whole(namespace, names, &columns)
 }
 
-/// Sorts selected rows into the claims of each name.
+/// Sorts selected rows into the claims of each name. A row that cannot be parsed may be a holder's,
+/// so it fails its lock, and no other.
 pub(crate) fn by_name(
     names: Vec<Name>,
     rows: &[MySqlRow],
-) -> Result<Vec<(Name, Vec<QueuedClaim>)>> {
-    let mut claims = HashMap::<_, Vec<_>>::new();
+) -> Vec<(Name, Result<Vec<QueuedClaim>>)> {
+    let mut rows_by_name = HashMap::<_, Vec<_>>::new();
     for row in rows {
-        claims.entry(text(row, 0)?).or_default().push(claim(row)?);
+        rows_by_name.entry(bytes(row, 0)).or_default().push(row);
     }
-    let with_claims = |name: Name| {
-        let claims = claims.remove(name.as_str()).unwrap_or_default();
-        (name, claims)
+    let parse = |row| {
+        claim(row).map_err(|why| {
+            Error::invalid(format!(
+                "the lock's row in distlock_claims with id {:?} cannot be parsed; delete it",
+                String::from_utf8_lossy(bytes(row, 1))
+            ))
+            .with_source(why)
+        })
     };
-    Ok(names.into_iter().map(with_claims).collect())
+    let with_claims = |name: Name| {
+        let rows = rows_by_name
+            .get(name.as_bytes())
+            .cloned()
+            .unwrap_or_default();
+        (name, rows.into_iter().map(parse).collect())
+    };
+    names.into_iter().map(with_claims).collect()
 }
 
 pub(crate) fn queue(claims: Vec<QueuedClaim>) -> Queue {
@@ -209,7 +222,7 @@ fn claim(row: &MySqlRow) -> Result<QueuedClaim> {
     let mut claim = QueuedClaim::new(text(row, 1)?.parse()?, token, mode, moment(number(5)?));
     claim.hold_count = number(4)?.try_into().unwrap_or(u32::MAX);
     if row.len() > 6 {
-        claim.label = text(row, 6)?.to_owned();
+        claim.label = String::from_utf8_lossy(bytes(row, 6)).into_owned();
         claim.queued_at = moment(number(7)?);
     }
     Ok(claim)
@@ -217,4 +230,9 @@ fn claim(row: &MySqlRow) -> Result<QueuedClaim> {
 
 pub(crate) fn text(row: &MySqlRow, column: usize) -> Result<&str> {
     row.try_get_unchecked(column).map_err(from_driver)
+}
+
+/// A column that is binary and never null.
+pub(crate) fn bytes(row: &MySqlRow, column: usize) -> &[u8] {
+    row.try_get_unchecked(column).unwrap_or_default()
 }

@@ -73,7 +73,7 @@ impl MySqlStore {
     async fn read(&self, step: Option<Step>, name: &Name, extent: Extent) -> Result<Arc<View>> {
         let reads = vec![(name.clone(), extent)];
         let mut done = self.line.submit(Job { step, reads }).await?;
-        Ok(done.views.remove(0))
+        done.views.remove(0)
     }
 
     /// Stores the claim, and reads enough of its queue to tell where it stands.
@@ -118,7 +118,7 @@ impl MySqlStore {
         let reads = Vec::from_iter(any_waiter.then(|| (name.clone(), Extent::Head)));
         let done = self.line.submit(Job { step, reads }).await?;
         self.waiters.ring_bell_of(id);
-        if let Some(view) = done.views.first() {
+        if let Some(Ok(view)) = done.views.first() {
             self.waiters.notice([(name, view)]);
         }
         Ok(if done.matched {
@@ -211,7 +211,7 @@ impl DistLock for MySqlStore {
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
         let mut locks = inspect::describe(&self.line, vec![name.clone()]).await?;
-        Ok(locks.remove(0))
+        locks.remove(0)
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {

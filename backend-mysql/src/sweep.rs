@@ -6,12 +6,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use distlock_core::Result;
 use parking_lot::Mutex;
 use sqlx::mysql::MySqlRow;
 
 use crate::layout::{NOW, RowKey};
-use crate::read::text;
+use crate::read::bytes;
 
 const SEARCH_EVERY: Duration = Duration::from_secs(1);
 
@@ -40,13 +39,12 @@ impl Sweeper {
     }
 
     /// Keeps what a search found.
-    pub(crate) fn found(&self, rows: &[MySqlRow]) -> Result<()> {
-        let key = |row| Ok(RowKey::new(text(row, 0)?, text(row, 1)?, text(row, 2)?));
+    pub(crate) fn found(&self, rows: &[MySqlRow]) {
+        let key = |row| RowKey::new(bytes(row, 0), bytes(row, 1), bytes(row, 2));
         *self.0.lock() = State {
-            found: rows.iter().map(key).collect::<Result<_>>()?,
+            found: rows.iter().map(key).collect(),
             rests_until: (rows.len() < ROWS_PER_SEARCH).then(|| Instant::now() + SEARCH_EVERY),
         };
-        Ok(())
     }
 
     pub(crate) fn take_found(&self) -> BTreeSet<RowKey> {

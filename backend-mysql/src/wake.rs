@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::backend::{Claim, ClaimId, Doorbells, Queue, Scout, async_trait};
+use distlock_core::backend::{Claim, ClaimId, Doorbells, Queue, Scout, Wake, async_trait};
 use distlock_core::{Error, Name, Result, Token};
 use parking_lot::Mutex;
 use sqlx::{Connection, MySqlConnection, Row};
@@ -100,9 +100,20 @@ impl Waiters {
         }
     }
 
-    async fn read(&self, names: &[Name], extent: Extent) -> Result<Vec<Arc<View>>> {
+    /// Leaves out a lock whose rows cannot be parsed, and has its waiters ask for themselves.
+    async fn read(&self, names: Vec<Name>, extent: Extent) -> Result<Vec<(Name, Arc<View>)>> {
         let reads = names.iter().map(|name| (name.clone(), extent)).collect();
-        Ok(self.submit(Job { step: None, reads }).await?.views)
+        let done = self.submit(Job { step: None, reads }).await?;
+        let mut views = Vec::new();
+        for (name, view) in names.into_iter().zip(done.views) {
+            match view {
+                Ok(view) => views.push((name, view)),
+                Err(_) => (self.doorbells.claims().iter())
+                    .filter(|claim| *claim.name() == name)
+                    .for_each(|claim| self.doorbells.ring(claim.id(), Wake::Recheck)),
+            }
+        }
+        Ok(views)
     }
 
     async fn submit(&self, job: Job) -> Result<Done> {
@@ -121,18 +132,17 @@ impl Scout for Waiters {
     const FAR_PAUSE: Duration = Duration::from_millis(750);
     const NEAR_TURNS: f64 = (HEAD - 1) as f64;
 
-    async fn look(&self, mut names: Vec<Name>) -> Result<Vec<Queue>> {
-        let mut views = self.read(&names, Extent::Head).await?;
-        let crowded: Vec<_> = (names.iter().zip(&views))
+    async fn look(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
+        let mut views = self.read(names, Extent::Head).await?;
+        let crowded: Vec<_> = (views.iter())
             .filter(|(_, view)| view.may_hide_holders())
             .map(|(name, _)| name.clone())
             .collect();
         if !crowded.is_empty() {
-            views.extend(self.read(&crowded, Extent::Whole).await?);
-            names.extend(crowded);
+            views.extend(self.read(crowded, Extent::Whole).await?);
         }
-        self.notice(names.iter().zip(&views));
-        Ok(views.iter().map(|view| view.queue.clone()).collect())
+        self.notice(views.iter().map(|(name, view)| (name, view)));
+        Ok(views.iter().map(|(_, view)| view.queue.clone()).collect())
     }
 
     async fn turns_ahead(&self, name: &Name, token: Token) -> Result<f64> {
@@ -183,7 +193,7 @@ impl Listener {
         reads.push_to(&mut packet, &courier.namespace);
         let outcomes = packet.send(&mut connection).await.map_err(from_driver)?;
         self.waiters.put_back(connection);
-        Ok(reads.views(&outcomes)?[&self.name].clone())
+        reads.views(&outcomes)[&self.name].clone()
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use distlock_core::backend::{
     Acquired, Claim, ClaimId, Queue, Release, Released, Renewal, Renewed,
 };
-use distlock_core::{Name, Token};
+use distlock_core::{Name, Result, Token};
 use sqlx::SqliteConnection;
 
 use crate::error::Failure;
@@ -60,7 +60,7 @@ pub(crate) async fn write(
     connection: &mut SqliteConnection,
     namespace: &str,
     requests: &[Request],
-) -> Result<(Vec<Reply>, Vec<Queue>), Failure> {
+) -> Result<(Vec<Result<Reply>>, Vec<Queue>), Failure> {
     let names: BTreeSet<_> = requests.iter().map(|it| it.name().clone()).collect();
     let names = Vec::from_iter(names);
     let ids: Vec<_> = requests.iter().map(Request::id).collect();
@@ -73,21 +73,31 @@ pub(crate) async fn write(
     let mut queues = BTreeMap::new();
     let mut replies = Vec::new();
     for request in requests {
-        let queue = queues.entry(request.name()).or_insert_with(|| {
-            Queue::new(stored.get(request.name()).cloned().unwrap_or_default(), now)
-        });
-        replies.push(request.apply(queue, || {
+        let rows = match stored.get(request.name()) {
+            Some(Ok(rows)) => &rows[..],
+            None => &[],
+            Some(Err(error)) => {
+                // So that the commit sweeps, and the bad row goes once it has expired.
+                changes.last_token = Some(last_token);
+                replies.push(Err(error.clone()));
+                continue;
+            }
+        };
+        let queue =
+            (queues.entry(request.name())).or_insert_with(|| Queue::new(rows.to_vec(), now));
+        replies.push(Ok(request.apply(queue, || {
             // Following the clock keeps tokens rising even if the file is deleted.
             last_token = micros(now).max(last_token + 1);
             changes.last_token = Some(last_token);
             Token::new(last_token)
-        }));
+        })));
     }
 
     let mut committed = Vec::new();
     for (name, queue) in queues {
         let claims = queue.into_claims();
-        changes.add(name, stored.remove(name).unwrap_or_default(), &claims);
+        let rows = stored.remove(name).and_then(Result::ok);
+        changes.add(name, rows.unwrap_or_default(), &claims);
         committed.push(Queue::new(claims, now));
     }
     changes.commit(connection, namespace, now).await?;

@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use distlock_core::backend::{ClaimId, QueuedClaim, holders};
 use distlock_core::{Error, Mode, Name, Token};
+use sqlx::error::BoxDynError;
 use sqlx::sqlite::SqliteRow;
-use sqlx::{Executor, FromRow, QueryBuilder, Sqlite, SqliteConnection};
+use sqlx::{Executor, FromRow, QueryBuilder, Row, Sqlite, SqliteConnection};
 
 use crate::error::Failure;
 
@@ -22,7 +23,9 @@ pub(crate) const HEAD: usize = 4;
 const COLUMNS: &str = "name, id, token, mode, label, hold_count, queued_at, expires_at";
 
 /// Stored claims of some locks, live or not, in order. A lock without any has no entry.
-pub(crate) type Locks = BTreeMap<Name, Vec<QueuedClaim>>;
+///
+/// A row that cannot be parsed may be a holder's, so it fails its lock, and no other.
+pub(crate) type Locks = BTreeMap<Name, Result<Vec<QueuedClaim>, Error>>;
 
 /// Makes a file ready for locks, unless it is.
 pub(crate) async fn install(connection: &mut SqliteConnection) -> Result<(), Failure> {
@@ -116,7 +119,9 @@ pub(crate) async fn extend_heads(
     let mut names: Vec<_> = locks.keys().cloned().collect();
     loop {
         names.retain(|name| {
-            let head = locks.get(name).and_then(|rows| rows.get(..length));
+            let head = locks
+                .get(name)
+                .and_then(|rows| rows.as_ref().ok()?.get(..length));
             head.is_some_and(|head| !has_waiter(head))
         });
         if names.is_empty() {
@@ -182,23 +187,39 @@ pub(crate) async fn turns_ahead(
 fn locks(rows: &[SqliteRow]) -> Result<Locks, Failure> {
     let mut locks = Locks::new();
     for row in rows {
-        let (name, id, token, mode, label, hold_count, queued_at, expires_at) =
-            <(&str, &str, _, _, _, _, _, _)>::from_row(row)?;
-        let (token, mode) = (Token::new(token), Mode::from_code(mode));
-        let mut claim = QueuedClaim::new(id.parse()?, token, mode, duration(expires_at));
-        claim.label = label;
-        claim.hold_count = hold_count;
-        claim.queued_at = duration(queued_at);
-        locks.entry(Name::new(name)?).or_default().push(claim);
+        // The name is one that was asked for, and the token is the row's id, so both are sound.
+        let name = Name::new(row.try_get::<&str, _>(0)?)?;
+        let token: i64 = row.try_get(2)?;
+        match (locks.entry(name).or_insert(Ok(Vec::new())), claim(row)) {
+            (Ok(claims), Ok(claim)) => claims.push(claim),
+            (lock, Err(why)) => {
+                let problem = format!(
+                    "the lock's row in distlock_claims with token {token} cannot be parsed; delete it"
+                );
+                *lock = Err(Error::invalid(problem).with_source(why));
+            }
+            (Err(_), Ok(_)) => {}
+        }
     }
-    (locks.values_mut()).for_each(|claims| claims.sort_by_key(|claim| claim.token));
+    (locks.values_mut().flatten()).for_each(|claims| claims.sort_by_key(|claim| claim.token));
     Ok(locks)
+}
+
+fn claim(row: &SqliteRow) -> Result<QueuedClaim, BoxDynError> {
+    let (_, id, token, mode, label, hold_count, queued_at, expires_at) =
+        <(&str, &str, _, _, _, _, _, _)>::from_row(row)?;
+    let (token, mode) = (Token::new(token), Mode::from_code(mode));
+    let mut claim = QueuedClaim::new(id.parse()?, token, mode, duration(expires_at));
+    claim.label = label;
+    claim.hold_count = hold_count;
+    claim.queued_at = duration(queued_at);
+    Ok(claim)
 }
 
 /// What a transaction has to write.
 #[derive(Default)]
 pub(crate) struct Changes {
-    /// Set if tokens were given out.
+    /// Set if tokens were asked for.
     pub(crate) last_token: Option<i64>,
     stored: Vec<(Name, QueuedClaim)>,
     deleted: Vec<i64>,
@@ -257,16 +278,17 @@ impl Changes {
     }
 }
 
-/// Up to `limit` names that start with `prefix` and sort after `after`.
+/// Up to `limit` names that start with `prefix` and sort after `after`. `None` is one that no lock
+/// can have.
 pub(crate) async fn names(
     connection: &mut SqliteConnection,
     namespace: &str,
     prefix: &str,
     after: &str,
     limit: u16,
-) -> Result<Vec<Name>, Failure> {
+) -> Result<Vec<Option<Name>>, Failure> {
     // No name holds the byte 1, and no UTF-8 holds the byte 255.
-    let names: Vec<String> = sqlx::query_scalar(
+    let names: Vec<Vec<u8>> = sqlx::query_scalar(
         "SELECT DISTINCT name FROM distlock_claims
          WHERE namespace = ?1 AND name >= max(?2, ?3 || char(1)) AND name < ?2 || x'ff'
          ORDER BY name LIMIT ?4",
@@ -277,5 +299,6 @@ pub(crate) async fn names(
     .bind(limit)
     .fetch_all(connection)
     .await?;
-    names.iter().map(|name| Ok(Name::new(name)?)).collect()
+    let parse = |name: &Vec<u8>| Name::new(str::from_utf8(name).ok()?).ok();
+    Ok(names.iter().map(parse).collect())
 }

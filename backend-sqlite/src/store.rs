@@ -107,7 +107,7 @@ impl DistLock for SqliteStore {
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
         let found = self.reader.queues(std::slice::from_ref(name)).await?.pop();
         Ok(match found {
-            Some((name, queue)) => queue.status(name),
+            Some((name, queue)) => queue?.status(name),
             None => LockStatus::new(name.clone(), Vec::new()),
         })
     }
@@ -115,9 +115,11 @@ impl DistLock for SqliteStore {
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         let after = cursor.unwrap_or_default();
         let names = self.reader.names(prefix, after, LOCKS_PER_PAGE).await?;
-        let next = names.get(usize::from(LOCKS_PER_PAGE) - 1);
+        let is_full = names.len() == usize::from(LOCKS_PER_PAGE);
+        let names: Vec<_> = names.into_iter().flatten().collect();
+        let next = names.last().filter(|_| is_full);
         let locks = (self.reader.queues(&names).await?.into_iter())
-            .map(|(name, queue)| queue.status(name))
+            .filter_map(|(name, queue)| Some(queue.ok()?.status(name)))
             .filter(|lock| !lock.is_free());
         Ok(Page::new(locks.collect(), next.map(Name::to_string)))
     }

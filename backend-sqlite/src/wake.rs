@@ -32,12 +32,12 @@ impl Reader {
     }
 
     /// The queues of those locks that have rows, by name.
-    pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Queue)>> {
+    pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Result<Queue>)>> {
         let mut connection = self.connection().await?;
         let locks = layout::load(&mut connection, &self.namespace, names, usize::MAX, &[]).await;
         let now = layout::now();
         let locks = locks.map_err(|failure| self.explain(failure))?;
-        let queue = |(name, claims)| (name, Queue::new(claims, now));
+        let queue = |(name, rows): (_, Result<_>)| (name, rows.map(|it| Queue::new(it, now)));
         Ok(locks.into_iter().map(queue).collect())
     }
 
@@ -48,11 +48,17 @@ impl Reader {
         let now = layout::now();
         Ok(locks
             .into_values()
+            .flatten()
             .map(|rows| Queue::new(rows, now))
             .collect())
     }
 
-    pub(crate) async fn names(&self, prefix: &str, after: &str, limit: u16) -> Result<Vec<Name>> {
+    pub(crate) async fn names(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: u16,
+    ) -> Result<Vec<Option<Name>>> {
         let mut connection = self.connection().await?;
         let names = layout::names(&mut connection, &self.namespace, prefix, after, limit).await;
         names.map_err(|failure| self.explain(failure))

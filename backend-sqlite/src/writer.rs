@@ -106,7 +106,7 @@ impl Worker {
             let given_up = || callers.iter().all(oneshot::Sender::is_closed);
             match self.write(&requests, given_up).await {
                 Ok(replies) => (callers.into_iter().zip(replies))
-                    .for_each(|(caller, reply)| _ = caller.send(Ok(reply))),
+                    .for_each(|(caller, reply)| _ = caller.send(reply)),
                 Err(error) => {
                     (callers.into_iter()).for_each(|caller| _ = caller.send(Err(error.clone())))
                 }
@@ -119,7 +119,7 @@ impl Worker {
         &mut self,
         requests: &[Request],
         given_up: impl Fn() -> bool,
-    ) -> Result<Vec<Reply>> {
+    ) -> Result<Vec<Result<Reply>>> {
         loop {
             match self.try_write(requests).await {
                 Err(failure) if failure.is_busy() && !given_up() => {
@@ -140,7 +140,7 @@ impl Worker {
     }
 
     /// Keeps the session only if all went well.
-    async fn try_write(&mut self, requests: &[Request]) -> Result<Vec<Reply>, Failure> {
+    async fn try_write(&mut self, requests: &[Request]) -> Result<Vec<Result<Reply>>, Failure> {
         self.close_if_stale().await;
         let mut session = match self.session.take() {
             Some(session) => session,

@@ -16,6 +16,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
     target
         .case("layout::a_claim_is_one_row", a_claim_is_one_row)
         .case(
+            "layout::a_bad_row_fails_only_its_lock",
+            a_bad_row_fails_only_its_lock,
+        )
+        .case(
             "layout::a_dropped_table_is_created_again",
             a_dropped_table_is_created_again,
         )
@@ -187,5 +191,31 @@ async fn a_dropped_table_is_created_again(cx: Context, testbed: Arc<Testbed>) ->
             .release()
             .await?;
     }
+    Ok(())
+}
+
+async fn a_bad_row_fails_only_its_lock(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let (store, namespace) = (connect(&url).await?, cx.namespace());
+    let insert = format!(
+        "INSERT INTO {database}.distlock_claims VALUES \
+         ('{namespace}', 'bad', 'junk', 1, 0, 1, '', '2000-01-01', '2999-01-01'), \
+         ('{namespace}', X'62ff', 'junk', 2, 0, 1, '', '2000-01-01', '2999-01-01'), \
+         (X'ff', X'ff', X'ff', 3, 0, 1, '', '2000-01-01', '2000-01-01')"
+    );
+    sql(&testbed, &insert).await?;
+    let (bad, good) = (
+        claim("bad", Mode::Exclusive)?,
+        claim("good", Mode::Exclusive)?,
+    );
+    let (refused, granted) = tokio::join!(store.acquire(&bad), store.acquire(&good));
+    assert!(matches!(granted?, Acquired::Granted(_)));
+    let error = refused.expect_err("the bad row was passed over");
+    assert!(
+        error.to_string().contains("\"junk\" cannot be parsed"),
+        "{error}"
+    );
+    let listed = store.list("", None).await?.locks;
+    assert!(listed.iter().map(|lock| &lock.name).eq([good.name()]));
     Ok(())
 }

@@ -36,6 +36,7 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         another_programs_transaction_is_waited_for,
         a_symbolic_link_leads_to_the_same_locks,
         a_hard_link_is_refused,
+        a_bad_row_fails_only_its_lock,
         clients_meet_after_some_of_its_files_are_deleted,
         a_deleted_log_does_not_replace_a_newer_one,
     ]
@@ -315,4 +316,27 @@ async fn meet_after_deleting(directory: PathBuf, files: &[&str]) -> Result<()> {
         assert!(directory.join(file).exists(), "{file} is not back");
     }
     Ok(())
+}
+
+async fn a_bad_row_fails_only_its_lock(directory: &Path) -> Result<()> {
+    let path = directory.join("db");
+    let (store, mut file) = (connect(&path).await?, open(&path).await?);
+    let insert = "INSERT INTO distlock_claims VALUES (1, '', 'bad', 'junk', 0, '', 1, 0, 1 << 62), \
+                  (2, '', CAST(x'62ff' AS TEXT), 'junk', 0, '', 1, 0, 1 << 62)";
+    file.execute(insert).await?;
+    let (bad, good) = (claim("bad")?, claim("good")?);
+    let (refused, granted) = tokio::join!(store.acquire(&bad), take(&store, &good));
+    granted?;
+    let error = refused.err().context("the bad row was passed over")?;
+    assert!(
+        error.to_string().contains("token 1 cannot be parsed"),
+        "{error}"
+    );
+    let listed = store.list("", None).await?.locks;
+    assert!(listed.iter().map(|lock| &lock.name).eq([good.name()]));
+
+    file.execute("UPDATE distlock_claims SET expires_at = 0")
+        .await?;
+    _ = store.acquire(&bad).await;
+    take(&store, &bad).await.map(drop)
 }
