@@ -43,6 +43,10 @@ impl OpenFile {
         let given = options.get_filename();
         let paths = Paths::resolve(given);
         paths.require_one_path()?;
+        // Even a user who may only read would create these, as their own, and shut the others out.
+        if !paths.with_suffix("-shm").exists() {
+            paths.require_rights()?;
+        }
         let deadline = Instant::now() + 2 * CHECK_FILES_EVERY;
         while Identity::read(given, &paths).overlaps_stale_connection() {
             if Instant::now() > deadline {

@@ -5,6 +5,8 @@ use std::path::Path;
 
 use distlock_core::{Error, ErrorKind};
 
+use crate::files::Paths;
+
 // Primary result codes, from https://sqlite.org/rescode.html.
 const PERM: i32 = 3;
 const BUSY: i32 = 5;
@@ -44,6 +46,11 @@ impl Failure {
             Self::Driver(error) => error,
             Self::Refused(error) => return error,
         };
+        if matches!(code(&error), Some(PERM | READONLY | CANTOPEN))
+            && let Err(denied) = Paths::resolve(path).require_rights()
+        {
+            return denied;
+        }
         let (kind, problem) = match code(&error) {
             Some(BUSY) => (ErrorKind::Unavailable, "another process keeps writing to"),
             Some(PERM | READONLY | AUTH) => (ErrorKind::Denied, "cannot write to"),

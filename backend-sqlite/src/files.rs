@@ -42,6 +42,21 @@ impl Paths {
         matches!(self.database.try_exists(), Ok(false)) && self.with_suffix("-shm").exists()
     }
 
+    /// Fails, naming the file, if this user lacks a right that writing needs. SQLite does not say.
+    pub(crate) fn require_rights(&self) -> Result<()> {
+        let directory = self.database.parent().unwrap_or(&self.database);
+        for file in ["", "-wal", "-shm"].map(|suffix| self.with_suffix(suffix)) {
+            let path = if file.exists() { &file } else { directory };
+            if let Some(right) = missing_right(path) {
+                return Err(Error::denied(format!(
+                    "this user lacks {right} permission on {path:?}; users who share locks need a \
+                     common group, mode 660 on the files and mode 2770 on their directory"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Fails if the file has another path, beside which its clients would keep another log.
     pub(crate) fn require_one_path(&self) -> Result<()> {
         let path = &self.database;
@@ -123,6 +138,27 @@ fn file_id(path: &Path) -> Option<FileId> {
 /// Elsewhere, an open file cannot be deleted.
 #[cfg(not(unix))]
 fn file_id(_: &Path) -> Option<FileId> {
+    None
+}
+
+/// Asks without opening the file, because closing it would drop this process's locks on it.
+#[cfg(unix)]
+fn missing_right(path: &Path) -> Option<&'static str> {
+    use nix::errno::Errno;
+    use nix::fcntl::{AT_FDCWD, AtFlags};
+    use nix::unistd::{AccessFlags, faccessat};
+
+    let lacks = |right| faccessat(AT_FDCWD, path, right, AtFlags::AT_EACCESS) == Err(Errno::EACCES);
+    let (right, name) = if path.is_dir() {
+        (AccessFlags::X_OK, "search")
+    } else {
+        (AccessFlags::R_OK, "read")
+    };
+    (lacks(right).then_some(name)).or_else(|| lacks(AccessFlags::W_OK).then_some("write"))
+}
+
+#[cfg(not(unix))]
+fn missing_right(_: &Path) -> Option<&'static str> {
     None
 }
 

@@ -1,6 +1,8 @@
 //! Paths, the tables, and other programs that use the file.
 
 use std::collections::BTreeSet;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,6 +38,7 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         another_programs_transaction_is_waited_for,
         a_symbolic_link_leads_to_the_same_locks,
         a_hard_link_is_refused,
+        a_missing_right_is_named,
         a_bad_row_fails_only_its_lock,
         clients_meet_after_some_of_its_files_are_deleted,
         a_deleted_log_does_not_replace_a_newer_one,
@@ -339,4 +342,40 @@ async fn a_bad_row_fails_only_its_lock(directory: &Path) -> Result<()> {
         .await?;
     _ = store.acquire(&bad).await;
     take(&store, &bad).await.map(drop)
+}
+
+async fn a_missing_right_is_named(directory: &Path) -> Result<()> {
+    let chmod = |path: &Path, mode| std::fs::set_permissions(path, Permissions::from_mode(mode));
+    let path = directory.canonicalize()?.join("db");
+    let mut first = open(&path).await?;
+    first.execute("PRAGMA journal_mode = WAL").await?;
+    first.close().await?;
+    chmod(directory, 0o777)?;
+    chmod(&path, 0o444)?;
+    let error = take_unprivileged(&path)
+        .await?
+        .err()
+        .context("it was granted")?;
+    assert_eq!(error.kind(), ErrorKind::Denied);
+    let cause = format!("write permission on {path:?}");
+    assert!(error.to_string().contains(&cause), "{error}");
+    assert_eq!(std::fs::read_dir(directory)?.count(), 1, "files were left");
+
+    chmod(&path, 0o666)?;
+    let answer = take_unprivileged(&path).await??;
+    assert!(matches!(answer, Acquired::Granted(_)));
+    Ok(())
+}
+
+/// Root has every right, so it acts as another user, in a thread and those that this starts.
+async fn take_unprivileged(path: &Path) -> Result<Result<Acquired, Error>> {
+    let (path, claim) = (path.to_owned(), claim("x")?);
+    let runtime = tokio::runtime::Handle::current();
+    let (reply, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        #[cfg(target_os = "linux")]
+        nix::unistd::setfsuid(65534.into());
+        _ = reply.send(runtime.block_on(async { connect(path).await?.acquire(&claim).await }));
+    });
+    Ok(answer.await?)
 }
