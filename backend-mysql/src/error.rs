@@ -16,6 +16,7 @@ const COLUMN_DENIED: u16 = 1143;
 const NO_SUCH_TABLE: u16 = 1146;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const DEADLOCK: u16 = 1213;
+const WRONG_VALUE_FOR_VARIABLE: u16 = 1231;
 const UNKNOWN_COLLATION: u16 = 1273;
 const UNKNOWN_TIME_ZONE: u16 = 1298;
 const STATEMENT_BINLOG: u16 = 1665;
@@ -28,16 +29,38 @@ const MARIADB_ACCOUNT_LOCKED: u16 = 4151;
 
 pub(crate) fn from_driver(error: sqlx::Error) -> Error {
     let (kind, problem) = match (&error, number(&error)) {
+        // From `REQUIRE_WRITABLE`. The server's words would only mislead.
+        (_, Some(WRONG_VALUE_FOR_VARIABLE)) if error.to_string().contains("'read_only'") => {
+            return Error::unavailable(
+                "the server has read_only set, as a replica does; connect to the primary",
+            );
+        }
         (_, Some(number)) => from_server(number),
-        (sqlx::Error::Tls(_), _) => (ErrorKind::Denied, "TLS with MySQL failed"),
+        (sqlx::Error::Tls(why), _) => (ErrorKind::Denied, from_tls(&why.to_string())),
         // This is how rustls reports a certificate that either side refused.
         (sqlx::Error::Io(why), _) if why.kind() == io::ErrorKind::InvalidData => {
-            (ErrorKind::Denied, "TLS with MySQL failed")
+            (ErrorKind::Denied, from_tls(&why.to_string()))
         }
         (sqlx::Error::Configuration(_), _) => (ErrorKind::Invalid, "the driver refuses an option"),
         _ => (ErrorKind::Unavailable, "the connection to MySQL failed"),
     };
     Error::new(kind, problem).with_source(error)
+}
+
+/// Goes by the text, because the driver exports no type for these.
+fn from_tls(cause: &str) -> &'static str {
+    if cause.contains("server does not support TLS") {
+        "TLS is asked for, and MySQL does not offer it; turn it on in the server, or for plain \
+         text make ssl-mode=disabled the URL's only TLS option"
+    } else if cause.contains("not valid for name") || cause.contains("NotValidForName") {
+        "MySQL's certificate is for another name; give that name in tls-sni-servername=NAME, or \
+         encrypt without verifying with ssl-verify=false"
+    } else if cause.contains("invalid peer certificate") {
+        "MySQL's certificate is not trusted; give its authority in ssl-ca=PATH, or encrypt \
+         without verifying with ssl-verify=false"
+    } else {
+        "TLS with MySQL failed"
+    }
 }
 
 fn from_server(number: u16) -> (ErrorKind, &'static str) {
@@ -67,7 +90,6 @@ fn from_server(number: u16) -> (ErrorKind, &'static str) {
             ErrorKind::Unsupported,
             "binlog_format must be ROW or MIXED, not STATEMENT",
         ),
-        // Among these is a server that has turned read-only, which a new connection may get past.
         _ => (ErrorKind::Unavailable, "MySQL cannot serve the request"),
     }
 }

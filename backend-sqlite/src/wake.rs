@@ -24,19 +24,20 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) fn new(options: SqliteConnectOptions, namespace: Arc<str>) -> Self {
         Self {
-            options,
+            // Only the writer can make a new file ready.
+            options: options.create_if_missing(false),
             namespace,
             file: Arc::default(),
         }
     }
 
     /// The queues of those locks that have rows, by name.
-    pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Queue)>> {
+    pub(crate) async fn queues(&self, names: &[Name]) -> Result<Vec<(Name, Result<Queue>)>> {
         let mut connection = self.connection().await?;
         let locks = layout::load(&mut connection, &self.namespace, names, usize::MAX, &[]).await;
         let now = layout::now();
         let locks = locks.map_err(|failure| self.explain(failure))?;
-        let queue = |(name, claims)| (name, Queue::new(claims, now));
+        let queue = |(name, rows): (_, Result<_>)| (name, rows.map(|it| Queue::new(it, now)));
         Ok(locks.into_iter().map(queue).collect())
     }
 
@@ -47,11 +48,17 @@ impl Reader {
         let now = layout::now();
         Ok(locks
             .into_values()
+            .flatten()
             .map(|rows| Queue::new(rows, now))
             .collect())
     }
 
-    pub(crate) async fn names(&self, prefix: &str, after: &str, limit: u16) -> Result<Vec<Name>> {
+    pub(crate) async fn names(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: u16,
+    ) -> Result<Vec<Option<Name>>> {
         let mut connection = self.connection().await?;
         let names = layout::names(&mut connection, &self.namespace, prefix, after, limit).await;
         names.map_err(|failure| self.explain(failure))
@@ -59,15 +66,25 @@ impl Reader {
 
     async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>> {
         let mut kept = self.file.lock().await;
-        let file = match kept.take().filter(|it| it.is_at_its_path(&self.options)) {
+        if let Some(stale) = kept.take_if(|file| file.is_stale(&self.options)) {
+            stale.close_stale().await;
+        }
+        let file = match kept.take() {
             Some(file) => file,
-            None => {
-                (OpenFile::open(&self.options).await).map_err(|why| self.explain(why.into()))?
-            }
+            None => (OpenFile::open(&self.options).await).map_err(|why| self.explain(why))?,
         };
         Ok(MutexGuard::map(kept, |kept| {
             &mut kept.insert(file).connection
         }))
+    }
+
+    /// Never waits for a read, whose caller's runtime may be blocked.
+    pub(crate) async fn close_if_stale(&self) {
+        if let Ok(mut kept) = self.file.try_lock()
+            && let Some(stale) = kept.take_if(|file| file.is_stale(&self.options))
+        {
+            stale.close_stale().await;
+        }
     }
 
     fn explain(&self, failure: Failure) -> Error {

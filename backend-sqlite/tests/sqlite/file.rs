@@ -1,6 +1,8 @@
 //! Paths, the tables, and other programs that use the file.
 
 use std::collections::BTreeSet;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +36,12 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         tokens_rise_after_a_step_back_of_the_clock,
         old_and_new_clients_meet_after_it_is_deleted,
         another_programs_transaction_is_waited_for,
+        a_symbolic_link_leads_to_the_same_locks,
+        a_hard_link_is_refused,
+        a_missing_right_is_named,
+        a_bad_row_fails_only_its_lock,
+        clients_meet_after_some_of_its_files_are_deleted,
+        a_deleted_log_does_not_replace_a_newer_one,
     ]
 }
 
@@ -108,6 +116,8 @@ async fn bad_urls_name_the_cause(directory: &Path) -> Result<()> {
     for (path, kind, cause) in [
         ("".into(), ErrorKind::Invalid, "lacks a path"),
         (":memory:".into(), ErrorKind::Invalid, "memory://"),
+        ("~/a?mode=rw".into(), ErrorKind::Invalid, "whole path"),
+        ("$HOME/a?mode=rw".into(), ErrorKind::Invalid, "whole path"),
         (at("a?mode=ro"), ErrorKind::Invalid, "mode"),
         (at("a?immutable=1"), ErrorKind::Invalid, "immutable"),
         (at("a?pool_size=1"), ErrorKind::Invalid, "vfs"),
@@ -232,4 +242,140 @@ async fn another_programs_transaction_is_waited_for(directory: &Path) -> Result<
     assert!(early.is_err(), "{early:?}");
     transaction.commit().await?;
     taking.await.map(drop)
+}
+
+async fn a_symbolic_link_leads_to_the_same_locks(directory: &Path) -> Result<()> {
+    std::fs::create_dir(directory.join("data"))?;
+    std::os::unix::fs::symlink("data/db", directory.join("link"))?;
+    let linked = connect(directory.join("link")).await?;
+    take(&linked, &claim("x")?).await?;
+    let direct = connect(directory.join("data/db")).await?;
+    assert!(matches!(
+        direct.acquire(&claim("x")?).await?,
+        Acquired::Queued(_)
+    ));
+    assert_eq!(
+        std::fs::read_dir(directory)?.count(),
+        2,
+        "a file was made beside the link"
+    );
+    Ok(())
+}
+
+async fn a_hard_link_is_refused(directory: &Path) -> Result<()> {
+    let (path, link) = (directory.join("db"), directory.join("link"));
+    let (store, holder) = (connect(&path).await?, claim("x")?);
+    let token = take(&store, &holder).await?;
+    std::fs::hard_link(&path, &link)?;
+    let error = connect(&link).await.err().context("it opened")?;
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    assert!(error.to_string().contains("symbolic links"), "{error}");
+    let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
+    assert!(matches!(renewed, Renewed::ValidFor(_)));
+    Ok(())
+}
+
+async fn clients_meet_after_some_of_its_files_are_deleted(directory: &Path) -> Result<()> {
+    tokio::try_join!(
+        meet_after_deleting(directory.join("a"), &["db"]),
+        meet_after_deleting(directory.join("b"), &["db-wal", "db-shm"]),
+        meet_after_deleting(directory.join("c"), &["db-wal"]),
+        meet_after_deleting(directory.join("d"), &["db-shm"]),
+    )?;
+    Ok(())
+}
+
+async fn a_deleted_log_does_not_replace_a_newer_one(directory: &Path) -> Result<()> {
+    let (store, holder) = (connect(directory.join("db")).await?, claim("x")?);
+    let token = take(&store, &holder).await?;
+    store.inspect(holder.name()).await?;
+    // As left by a process that came after the deletion, and may have held the lock meanwhile.
+    std::fs::write(directory.join("newer"), "")?;
+    std::fs::rename(directory.join("newer"), directory.join("db-wal"))?;
+    let renewed = store.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed, Renewed::Gone);
+    Ok(())
+}
+
+async fn meet_after_deleting(directory: PathBuf, files: &[&str]) -> Result<()> {
+    let path = directory.join("db");
+    let (old, holder) = (connect(&path).await?, claim("x")?);
+    let token = take(&old, &holder).await?;
+    old.inspect(holder.name()).await?;
+    for file in files {
+        std::fs::remove_file(directory.join(file))?;
+    }
+    let new = connect(&path).await?;
+    let granted_again = matches!(new.acquire(&claim("x")?).await?, Acquired::Granted(_));
+    let renewed = old.renew(&Renewal::new(holder, token, 1)).await?;
+    assert_eq!(renewed == Renewed::Gone, granted_again, "{files:?}");
+    for (name, first, second) in [("y", &old, &new), ("z", &new, &old)] {
+        take(first, &claim(name)?).await?;
+        let answer = second.acquire(&claim(name)?).await?;
+        assert!(matches!(answer, Acquired::Queued(_)), "{files:?}");
+    }
+    // Another process finds the files by their names, so all must be there.
+    for file in files {
+        assert!(directory.join(file).exists(), "{file} is not back");
+    }
+    Ok(())
+}
+
+async fn a_bad_row_fails_only_its_lock(directory: &Path) -> Result<()> {
+    let path = directory.join("db");
+    let (store, mut file) = (connect(&path).await?, open(&path).await?);
+    let insert = "INSERT INTO distlock_claims VALUES (1, '', 'bad', 'junk', 0, '', 1, 0, 1 << 62), \
+                  (2, '', CAST(x'62ff' AS TEXT), 'junk', 0, '', 1, 0, 1 << 62)";
+    file.execute(insert).await?;
+    let (bad, good) = (claim("bad")?, claim("good")?);
+    let (refused, granted) = tokio::join!(store.acquire(&bad), take(&store, &good));
+    granted?;
+    let error = refused.err().context("the bad row was passed over")?;
+    assert!(
+        error.to_string().contains("token 1 cannot be parsed"),
+        "{error}"
+    );
+    let listed = store.list("", None).await?.locks;
+    assert!(listed.iter().map(|lock| &lock.name).eq([good.name()]));
+
+    file.execute("UPDATE distlock_claims SET expires_at = 0")
+        .await?;
+    _ = store.acquire(&bad).await;
+    take(&store, &bad).await.map(drop)
+}
+
+async fn a_missing_right_is_named(directory: &Path) -> Result<()> {
+    let chmod = |path: &Path, mode| std::fs::set_permissions(path, Permissions::from_mode(mode));
+    let path = directory.canonicalize()?.join("db");
+    let mut first = open(&path).await?;
+    first.execute("PRAGMA journal_mode = WAL").await?;
+    first.close().await?;
+    chmod(directory, 0o777)?;
+    chmod(&path, 0o444)?;
+    let error = take_unprivileged(&path)
+        .await?
+        .err()
+        .context("it was granted")?;
+    assert_eq!(error.kind(), ErrorKind::Denied);
+    let cause = format!("write permission on {path:?}");
+    assert!(error.to_string().contains(&cause), "{error}");
+    assert_eq!(std::fs::read_dir(directory)?.count(), 1, "files were left");
+
+    chmod(&path, 0o666)?;
+    let answer = take_unprivileged(&path).await??;
+    assert!(matches!(answer, Acquired::Granted(_)));
+    Ok(())
+}
+
+/// Root has every right, so it acts as another user, in a thread and those that this starts.
+async fn take_unprivileged(path: &Path) -> Result<Result<Acquired, Error>> {
+    let (path, claim) = (path.to_owned(), claim("x")?);
+    let runtime = tokio::runtime::Handle::current();
+    let (reply, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        #[cfg(target_os = "linux")]
+        nix::unistd::setfsuid(65534.into());
+        _ = reply.send(runtime.block_on(async { connect(path).await?.acquire(&claim).await }));
+    });
+    Ok(answer.await?)
 }
