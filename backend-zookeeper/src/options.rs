@@ -67,6 +67,14 @@ impl Options {
             .find('/')
             .map_or(cluster.len(), |at| last_host + at);
         let chroot = cluster[end..].trim_matches('/');
+        // A connect string has no escapes, so a comma that leads to no server is left alone.
+        if let Some((first, rest)) = chroot.split_once(',')
+            && (rest.contains(':') || rest.ends_with(&format!("/{first}")))
+        {
+            return Err(Error::invalid(
+                "the chroot comes once, after the last server, as in host1:2181,host2:2181/chroot",
+            ));
+        }
         Self::new(connector, &cluster[..end], chroot, acls)
     }
 

@@ -17,6 +17,10 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
     for (url, complaint) in [
         ("zookeeper+tls://127.0.0.1:1", "starts with zookeeper://"),
         ("zookeeper:///locks", "lacks a host"),
+        (
+            "zookeeper://127.0.0.1:1/app,127.0.0.1:2/app",
+            "host1,host2/path",
+        ),
         ("zookeeper://127.0.0.1:0", "invalid address"),
         ("zookeeper://me@127.0.0.1:1", "a user and a password"),
         ("zookeeper://:hunter2@127.0.0.1:1", "a user and a password"),
@@ -42,6 +46,26 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
         assert!(error.to_string().contains(complaint), "{url}: {error}");
         assert!(!format!("{error:?}").contains("hunter2"));
     }
+    for cluster in [
+        "127.0.0.1:1/app,127.0.0.1:2/app",
+        "127.0.0.1:1/app,127.0.0.1/app",
+    ] {
+        let (connector, acls) = (zookeeper_client::Client::connector(), Acls::anyone_all());
+        let store = ZooKeeperStore::from_connector(connector, cluster, acls, Scope::default());
+        let error = runtime.block_on(store).unwrap_err();
+        assert!(error.to_string().contains("chroot comes once"), "{error}");
+    }
+    Ok(())
+}
+
+pub(crate) async fn a_chroot_can_have_a_comma(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let (servers, root) = (servers(&testbed).await?, cx.namespace());
+    let client = cx
+        .connect(&format!("zookeeper://{servers}/{root}%2Cb:2181/app"))
+        .await?;
+    let _guard = client.lock("job").acquire().await?;
+    let path = format!("/{root},b:2181/app/job");
+    assert_eq!(driver(&testbed).await?.list_children(&path).await?.len(), 1);
     Ok(())
 }
 

@@ -19,6 +19,8 @@ const TOKEN_BASE: &str = "token_base";
 pub struct StoreUrl {
     scheme: String,
     location: String,
+    /// As typed, since decoding hides whether a comma was written as `%2C`.
+    query: String,
     fragment: Option<String>,
     options: Vec<(String, String)>,
     scope: Scope,
@@ -41,6 +43,7 @@ impl StoreUrl {
         let mut url = Self {
             scheme: scheme.to_ascii_lowercase(),
             location: location.to_owned(),
+            query: query.to_owned(),
             fragment: fragment.map(str::to_owned),
             options: form_urlencoded::parse(query.as_bytes())
                 .into_owned()
@@ -131,6 +134,9 @@ impl StoreUrl {
     }
 
     /// The servers named, at least one, each with the URL's login and path.
+    ///
+    /// Fails if hosts seem to be listed anywhere else, as in `a/app,b/app`, which would name one
+    /// host and another lock. So a comma in the path must be written as `%2C`.
     pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
         let (authority, path) = self
             .location
@@ -139,6 +145,22 @@ impl StoreUrl {
             return Err(stray_separator());
         }
         let (login, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+        let repeats_login = login
+            .split_once('@')
+            .is_some_and(|(first, rest)| rest.ends_with(&format!(",{first}@")));
+        if repeats_login
+            || self.location.contains("://")
+            || path.contains(',')
+            || lists_an_address(path)
+            || self.query.split('&').any(lists_an_address)
+        {
+            return Err(Error::invalid(format!(
+                "the URL seems to list hosts in the wrong place; list them together and give the \
+                 rest once, as in {}://host1,host2/path?option=value; inside a path or a value, \
+                 write a comma as %2C, a semicolon as %3B and a space as %20",
+                self.scheme
+            )));
+        }
         hosts
             .split(',')
             .map(|host| Endpoint::parse(&format!("{}://{login}{}{path}", self.scheme, host.trim())))
@@ -228,6 +250,15 @@ fn is_word(text: &str) -> bool {
         && text
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+}
+
+/// Whether a list's separator is followed by what has a port, a scheme or options of its own.
+fn lists_an_address(text: &str) -> bool {
+    text.split([',', ';', ' ']).skip(1).any(|item| {
+        let mut after_colons = item.split(':').skip(1);
+        after_colons.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit() || c == '/'))
+            || item.contains('?')
+    })
 }
 
 fn stray_separator() -> Error {

@@ -127,3 +127,50 @@ fn mistakes_are_named() {
         assert!(error_of(text).contains(cause), "{text}: {}", error_of(text));
     }
 }
+
+#[test]
+fn hosts_listed_in_the_wrong_place_are_refused() {
+    for text in [
+        "x://a:2181/app,b:2181/app",
+        "x://a/app,b/app",
+        "x://a/app,b",
+        "x://a:2181/,b:2181/",
+        "x://a:2181/app;b:2181/app",
+        "x://a:2181/app b:2181/app",
+        "x://a:2181,x://b:2181",
+        "x://me:secret@a,me:secret@b/app",
+        "x://me:secret@a?namespace=app,b?namespace=app",
+        "x://a:2379?namespace=app,b:2379",
+        "x://a?namespace=app,x://b",
+    ] {
+        let error = error_of(text);
+        assert!(error.contains("x://host1,host2/path"), "{text}: {error}");
+        assert!(
+            error.contains("%2C") && !error.contains("secret"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn separators_can_be_part_of_a_path_or_a_value() -> Result<()> {
+    for (text, path, namespace) in [
+        (
+            "x://a/app%2Cb:1/app?namespace=n%2Cb:1",
+            "app,b:1/app",
+            "n,b:1",
+        ),
+        ("x://a/app%3Bb:1%20c:1?namespace=n:1", "app;b:1 c:1", "n:1"),
+        ("x://me:p@s,s@a/my app;v2?namespace=m,n", "my app;v2", "m,n"),
+    ] {
+        let url = StoreUrl::parse(text)?;
+        assert_eq!(url.endpoints()?[0].path(), path);
+        assert_eq!(url.scope().namespace(), Some(namespace));
+    }
+    // A file's path lists no hosts.
+    assert_eq!(
+        StoreUrl::parse("sqlite:///a,b:1.db")?.location(),
+        "/a,b:1.db"
+    );
+    Ok(())
+}
