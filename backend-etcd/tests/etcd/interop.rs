@@ -104,3 +104,26 @@ pub(crate) async fn key_prefix_reaches_a_lock_with_slashes(
     assert!(client.lock("job").try_acquire().await?.is_some());
     Ok(())
 }
+
+pub(crate) async fn a_name_with_a_slash_meets_etcdctl_only_as_documented(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (a, url) = (cx.namespace(), testbed.bare_url().await?);
+    let plain = cx.connect(&url).await?;
+    let prefixed = cx.connect(&format!("{url}?key_prefix={a}/")).await?;
+    let name = format!("{a}/b");
+
+    let mut etcdctl = Etcdctl::lock(&testbed, &name).await?;
+    etcdctl.holds().await?;
+    assert!(prefixed.lock("b").try_acquire().await?.is_none());
+    assert!(plain.lock(a).try_acquire().await?.is_none());
+    let beside = plain.lock(&name).try_acquire().await?;
+    beside.context("the layout has changed")?.release().await?;
+    etcdctl.unlock().await?;
+
+    let mut etcdctl = Etcdctl::lock(&testbed, &format!("{a}%2Fb")).await?;
+    etcdctl.holds().await?;
+    assert!(plain.lock(&name).try_acquire().await?.is_none());
+    etcdctl.unlock().await
+}

@@ -28,6 +28,7 @@ fn main() -> ExitCode {
         Target::new("etcd", Testbed::new(Setup::Etcd)),
         case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
         interop::etcdctl_lock_is_shown_and_can_be_evicted,
+        interop::a_name_with_a_slash_meets_etcdctl_only_as_documented,
         interop::key_prefix_reaches_a_lock_with_slashes,
         layout::a_claim_is_one_leased_key,
         layout::a_key_is_reused_only_after_a_clean_release,
