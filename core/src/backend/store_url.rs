@@ -33,9 +33,7 @@ impl StoreUrl {
             .trim()
             .split_once("://")
             .filter(|(scheme, _)| is_word(scheme))
-            .ok_or_else(|| {
-                Error::invalid("a store's URL starts with a scheme, as in redis://localhost")
-            })?;
+            .ok_or_else(|| no_scheme(text.trim()))?;
         let (rest, fragment) = rest
             .split_once('#')
             .map_or((rest, None), |(rest, fragment)| (rest, Some(fragment)));
@@ -258,6 +256,18 @@ fn lists_an_address(text: &str) -> bool {
         let mut after_colons = item.split(':').skip(1);
         after_colons.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit() || c == '/'))
             || item.contains('?')
+    })
+}
+
+fn no_scheme(text: &str) -> Error {
+    Error::invalid(if text.starts_with(['"', '\'', '`', '“', '‘']) {
+        "the URL is in quotes; remove them from the value: \
+         some readers of settings, such as docker's --env-file, keep them"
+    } else if text.to_ascii_lowercase().starts_with("jdbc:") {
+        "this is a JDBC URL; remove jdbc: and the Java driver's options, and put any login before \
+         the host, as in mysql://user:password@host/database"
+    } else {
+        "a store's URL starts with a scheme, as in redis://localhost"
     })
 }
 

@@ -174,3 +174,19 @@ fn separators_can_be_part_of_a_path_or_a_value() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn quotes_and_jdbc_are_named_without_the_password() {
+    for (text, remedy) in [
+        ("\"redis://:secret@a\"", "in quotes; remove them"),
+        (" 'redis://:secret@a'\n", "in quotes; remove them"),
+        ("“redis://:secret@a”", "in quotes; remove them"),
+        ("jdbc:mysql://a/db?user=me&password=secret", "remove jdbc:"),
+        ("JDBC:mariadb://me:secret@a/db", "remove jdbc:"),
+        ("jdbc:sqlite:secret.db", "remove jdbc:"),
+    ] {
+        let error = error_of(text);
+        assert_eq!(error.matches(remedy).count(), 1, "{text}: {error}");
+        assert!(!error.contains("secret"), "{error}");
+    }
+}
