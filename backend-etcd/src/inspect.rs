@@ -17,7 +17,7 @@ use crate::layout::{Entry, Layout, Snapshot};
 use crate::lease::LEAST_LEASE;
 
 const KEYS_PER_PAGE: i64 = 1000;
-const LEASE_QUERIES_AT_ONCE: usize = 32;
+const QUERIES_AT_ONCE: usize = 32;
 
 /// Keys are bytes, and ids and cursors are text.
 const NOT_TEXT: &AsciiSet = &CONTROLS.add(b'%');
@@ -78,7 +78,7 @@ async fn time_left_by_lease(
     };
     let answers = stream::iter(leases).map(ask);
     answers
-        .buffer_unordered(LEASE_QUERIES_AT_ONCE)
+        .buffer_unordered(QUERIES_AT_ONCE)
         .try_collect()
         .await
 }
@@ -102,9 +102,21 @@ pub(crate) async fn list(
         .await
         .map_err(from_driver)?;
 
-    let leased = page.kvs().iter().filter(|stored| stored.lease() != 0);
-    let mut names = Vec::from_iter(leased.filter_map(|stored| layout.split(stored.key())?.1));
-    names.dedup();
+    let mut found: Vec<(Name, bool)> = Vec::new();
+    for stored in page.kvs() {
+        if let Some((_, Some(name))) = layout.split(stored.key()) {
+            found.push((name, stored.lease() != 0));
+        }
+    }
+    found.dedup_by(|next, first| next.0 == first.0);
+    // From etcd 3.7 on, a range without values shows no leases either.
+    let if_leased = |(name, shows_lease): (Name, bool)| async move {
+        let leased = shows_lease || has_leased_key(connection, layout.prefix(&name)).await?;
+        Ok::<_, Error>(leased.then_some(name))
+    };
+    let names = stream::iter(found).map(if_leased).buffered(QUERIES_AT_ONCE);
+    let names: Vec<_> = names.try_collect().await?;
+    let names = names.into_iter().flatten().collect();
     let mut locks = statuses(connection, layout, names).await?;
     locks.retain(|lock| !lock.is_free());
 
@@ -117,6 +129,13 @@ pub(crate) async fn list(
         percent_encode(&after, NOT_TEXT).to_string()
     });
     Ok(Page::new(locks, next))
+}
+
+async fn has_leased_key(connection: &Connection, prefix: Vec<u8>) -> Result<bool> {
+    let none_has = Compare::lease(prefix, CompareOp::Equal, 0).with_prefix();
+    let txn = Txn::new().when([none_has]);
+    let response = connection.client.kv_client().txn(txn).await;
+    Ok(!response.map_err(from_driver)?.succeeded())
 }
 
 pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> Result<Released> {

@@ -158,6 +158,29 @@ pub(crate) async fn keys_without_a_lease_are_never_listed_or_evicted(
     Ok(())
 }
 
+/// No page shows a lease on etcd 3.7. On earlier releases, the page has to end before the leased key.
+pub(crate) async fn a_lock_is_listed_though_its_page_shows_no_lease(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let mut etcd = driver(&testbed).await?;
+    for (batch, name) in ["config"; 9].into_iter().chain(["job"]).enumerate() {
+        let key = |number| format!("{}{batch}-{number}", prefix(&cx, name));
+        let puts = (0..100).map(|number| TxnOp::put(key(number), "", None));
+        etcd.txn(Txn::new().and_then(Vec::from_iter(puts))).await?;
+    }
+    let lease = PutOptions::new().with_lease(etcd.lease_grant(120, None).await?.id());
+    etcd.put(prefix(&cx, "job") + "leased", "", Some(lease))
+        .await?;
+
+    let locks = list(&*cx.store().await?, "").await?;
+    assert_eq!(
+        Vec::from_iter(locks.iter().map(|lock| &*lock.name)),
+        ["job"]
+    );
+    Ok(())
+}
+
 pub(crate) async fn pages_show_each_lock_once_and_whole(
     cx: Context,
     testbed: Arc<Testbed>,

@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         layout::a_newer_version_is_refused,
         layout::no_two_names_or_namespaces_meet,
         layout::keys_without_a_lease_are_never_listed_or_evicted,
+        layout::a_lock_is_listed_though_its_page_shows_no_lease,
         layout::pages_show_each_lock_once_and_whole,
         leases::a_renewal_never_moves_a_key_to_an_earlier_lease,
         leases::claims_share_leases,
