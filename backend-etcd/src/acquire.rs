@@ -200,7 +200,10 @@ impl Attempt<'_> {
     }
 
     async fn lease(&self, term: Term) -> Result<Lease> {
-        self.leases.get(self.connection, term, self.start).await
+        let claim = self.own.claim.id();
+        self.leases
+            .get(self.connection, claim, term, self.start)
+            .await
     }
 }
 

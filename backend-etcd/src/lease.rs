@@ -4,12 +4,12 @@
 //! enough time left. A renewal moves a key to a newer lease. So a key that nobody renews dies on
 //! time, whatever else its client holds and however late its request arrived.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use distlock_core::Result;
-use distlock_core::backend::Claim;
+use distlock_core::backend::{Claim, ClaimId};
 use etcd_client::{LeaseClient, LeaseGrantOptions};
 use parking_lot::Mutex;
 
@@ -27,6 +27,9 @@ const LEAST_SURPLUS: Duration = Duration::from_millis(500);
 
 /// A lease that is used with less surplus than this has its successor granted in the background.
 const GRANT_AHEAD: Duration = Duration::from_millis(250);
+
+/// On each put by a user other than root, etcd checks the right to every key of the put's lease.
+const MAX_KEYS: usize = 256;
 
 /// From this length on, a claim that a watchdog renews can make do with part of its lease.
 const LONG: Duration = Duration::from_secs(30);
@@ -105,29 +108,49 @@ pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<Supply>>>);
 
 struct Supply {
     ttl: Duration,
-    newest: Mutex<Option<Lease>>,
+    newest: Mutex<Option<Newest>>,
     granting: Arc<tokio::sync::Mutex<()>>,
 }
 
+struct Newest {
+    lease: Lease,
+    /// Those that may have a key on it.
+    claims: HashSet<ClaimId>,
+}
+
 impl Leases {
-    /// A lease that lasts for the term, counted from `start`.
+    /// A lease that lasts for the term, counted from `start`, and has room for the claim's key.
     pub(crate) async fn get(
         &self,
         connection: &Connection,
+        claim: ClaimId,
         term: Term,
         start: Instant,
     ) -> Result<Lease> {
         let supply = self.supply(term.length);
-        if let Some(lease) = supply.lasting(term.least, start) {
-            if lease.left_at(start) < term.usual + GRANT_AHEAD {
+        if let Some((lease, keys)) = supply.reserve(claim, term.least, start) {
+            if lease.left_at(start) < term.usual + GRANT_AHEAD || keys > MAX_KEYS / 2 {
                 self.grant_ahead(connection, term.length);
             }
             return Ok(lease);
         }
         let _turn = supply.granting.lock().await;
-        match supply.lasting(term.least, start) {
-            Some(lease) => Ok(lease),
-            None => supply.grant(connection.client.lease_client()).await,
+        match supply.reserve(claim, term.least, start) {
+            Some((lease, _)) => Ok(lease),
+            None => {
+                supply
+                    .grant(connection.client.lease_client(), Some(claim))
+                    .await
+            }
+        }
+    }
+
+    /// Frees the room of a claim whose key is gone, so that short holds use up no leases.
+    pub(crate) fn vacate(&self, claim: ClaimId) {
+        for supply in self.0.lock().values() {
+            if let Some(newest) = &mut *supply.newest.lock() {
+                newest.claims.remove(&claim);
+            }
         }
     }
 
@@ -139,7 +162,7 @@ impl Leases {
         };
         let client = connection.client.lease_client();
         connection.spawn(async move {
-            if let Err(error) = supply.grant(client).await {
+            if let Err(error) = supply.grant(client, None).await {
                 tracing::debug!(%error, "could not get an etcd lease ahead of need");
             }
             drop(turn);
@@ -158,9 +181,7 @@ impl Leases {
             return supply.clone();
         }
         let now = Instant::now();
-        by_ttl.retain(|ttl, supply| {
-            Arc::strong_count(supply) > 1 || supply.lasting(*ttl / 2, now).is_some()
-        });
+        by_ttl.retain(|ttl, supply| Arc::strong_count(supply) > 1 || supply.lasts(*ttl / 2, now));
         let supply = Supply {
             ttl,
             newest: Mutex::default(),
@@ -171,20 +192,32 @@ impl Leases {
 }
 
 impl Supply {
-    fn lasting(&self, least: Duration, start: Instant) -> Option<Lease> {
-        self.newest
-            .lock()
-            .filter(|lease| lease.left_at(start) >= least)
+    fn lasts(&self, least: Duration, start: Instant) -> bool {
+        let newest = self.newest.lock();
+        newest
+            .as_ref()
+            .is_some_and(|newest| newest.lease.left_at(start) >= least)
     }
 
-    async fn grant(&self, mut client: LeaseClient) -> Result<Lease> {
+    /// The newest lease and its number of keys, if it lasts and has room for one more.
+    fn reserve(&self, claim: ClaimId, least: Duration, start: Instant) -> Option<(Lease, usize)> {
+        let mut newest = self.newest.lock();
+        let Newest { lease, claims } = newest.as_mut()?;
+        (lease.left_at(start) >= least && claims.len() < MAX_KEYS).then(|| {
+            claims.insert(claim);
+            (*lease, claims.len())
+        })
+    }
+
+    async fn grant(&self, mut client: LeaseClient, first: Option<ClaimId>) -> Result<Lease> {
         let lease = Lease::ending_in(self.ttl);
         let options = LeaseGrantOptions::new().with_id(lease.id);
         client
             .grant(self.ttl.as_secs() as i64, Some(options))
             .await
             .map_err(from_driver)?;
-        *self.newest.lock() = Some(lease);
+        let claims = HashSet::from_iter(first);
+        *self.newest.lock() = Some(Newest { lease, claims });
         Ok(lease)
     }
 }

@@ -140,7 +140,7 @@ impl EtcdStore {
         }
     }
 
-    /// The key for one request, whose answer must be told to [`Seats::after_answer`].
+    /// The key for one request, whose answer must be told to [`Self::after_answer`].
     fn key_of<'a>(&self, claim: &'a Claim) -> ClaimKey<'a> {
         let (seat, token) = self.seats.before_request(claim);
         ClaimKey {
@@ -149,6 +149,13 @@ impl EtcdStore {
             prefix: self.layout.prefix(claim.name()),
             token,
         }
+    }
+
+    fn after_answer(&self, claim: &Claim, found: Found) {
+        if matches!(found, Found::Nothing) {
+            self.leases.vacate(claim.id());
+        }
+        self.seats.after_answer(claim, found);
     }
 }
 
@@ -192,7 +199,7 @@ impl DistLock for EtcdStore {
                 _ if attempt.own.token.is_some() => Found::NoNews,
                 _ => Found::Nothing,
             };
-            self.seats.after_answer(claim, found);
+            self.after_answer(claim, found);
             Ok(acquired)
         })
         .await
@@ -202,7 +209,10 @@ impl DistLock for EtcdStore {
         let (start, claim) = (Instant::now(), &renewal.claim);
         self.exchange(|connection| async move {
             let term = Term::renewing(claim, claim.lease());
-            let lease = self.leases.get(&connection, term, start).await?;
+            let lease = self
+                .leases
+                .get(&connection, claim.id(), term, start)
+                .await?;
             let own = self.key_of(claim);
             let found = change(
                 &connection,
@@ -211,7 +221,7 @@ impl DistLock for EtcdStore {
                 Priority::Renewal,
             )
             .await?;
-            self.seats.after_answer(claim, Found::NoNews);
+            self.after_answer(claim, Found::NoNews);
             Ok(match found {
                 true => Renewed::ValidFor(lease.left_at(start)),
                 false => Renewed::Gone,
@@ -228,14 +238,15 @@ impl DistLock for EtcdStore {
                 TxnOp::delete(own.key.clone(), None)
             } else {
                 let term = Term::whole(release.keep_for);
-                own.release_later(self.leases.get(&connection, term, start).await?)
+                let lease = self.leases.get(&connection, own.claim.id(), term, start);
+                own.release_later(lease.await?)
             };
             let was_stored = change(&connection, op, own, Priority::Release).await?;
             let found = match was_stored && !release.keep_for.is_zero() {
                 true => Found::NoNews,
                 false => Found::Nothing,
             };
-            self.seats.after_answer(&release.claim, found);
+            self.after_answer(&release.claim, found);
             Ok(match was_stored {
                 true => Released::Removed,
                 false => Released::Gone,

@@ -1,12 +1,13 @@
 //! Claims share leases, and none lives longer or shorter for it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use distlock_conformance::Context;
 use distlock_core::Mode;
-use distlock_core::backend::Renewal;
+use distlock_core::backend::{Release, Renewal};
 use distlock_testbed::Testbed;
 use futures_util::future::try_join_all;
 use tokio::runtime::Handle;
@@ -47,6 +48,54 @@ pub(crate) async fn claims_share_leases(cx: Context, testbed: Arc<Testbed>) -> R
     let stored = keys_under(&testbed, &format!("/{}/", cx.namespace())).await?;
     let leases = BTreeSet::from_iter(stored.iter().map(|key| key.lease()));
     assert_eq!((stored.len(), leases.len()), (100, 1));
+    Ok(())
+}
+
+pub(crate) async fn the_keys_on_one_lease_are_capped(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.store().await?;
+    let watchdog = store.for_watchdog(&Handle::current()).context("a twin")?;
+    let assert_capped = async || {
+        let mut counts = BTreeMap::new();
+        for key in keys_under(&testbed, &format!("/{}/", cx.namespace())).await? {
+            *counts.entry(key.lease()).or_insert(0) += 1;
+        }
+        assert_eq!(counts.values().sum::<u32>(), 600);
+        assert!(counts.values().all(|&keys| keys <= 256), "{counts:?}");
+        assert!(counts.len() <= 10, "{counts:?}");
+        anyhow::Ok(())
+    };
+    let take = async |number: u32| {
+        let claim = claim(&number.to_string(), Mode::Exclusive, 100 * LONG_LEASE)?;
+        let token = grant(&*store, &claim).await?.token;
+        anyhow::Ok(Renewal::new(claim, token, 1))
+    };
+    let renewals = try_join_all((0..600).map(take)).await?;
+    assert_capped().await?;
+    try_join_all(renewals.iter().map(|renewal| watchdog.renew(renewal))).await?;
+    assert_capped().await
+}
+
+pub(crate) async fn released_claims_leave_room_on_their_lease(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.store().await?;
+    let cycle = async |number: u32| {
+        let claim = claim(&number.to_string(), Mode::Exclusive, 100 * LONG_LEASE)?;
+        grant(&*store, &claim).await?;
+        anyhow::Ok(store.release(&Release::new(claim, Duration::ZERO)).await?)
+    };
+    grant(&*store, &claim("first", Mode::Exclusive, 100 * LONG_LEASE)?).await?;
+    for _ in 0..3 {
+        try_join_all((0..100).map(cycle)).await?;
+    }
+    grant(&*store, &claim("last", Mode::Exclusive, 100 * LONG_LEASE)?).await?;
+
+    let stored = keys_under(&testbed, &format!("/{}/", cx.namespace())).await?;
+    assert_eq!(stored[0].lease(), stored[1].lease());
     Ok(())
 }
 

@@ -40,6 +40,8 @@ fn main() -> ExitCode {
         layout::pages_show_each_lock_once_and_whole,
         leases::a_renewal_never_moves_a_key_to_an_earlier_lease,
         leases::claims_share_leases,
+        leases::the_keys_on_one_lease_are_capped,
+        leases::released_claims_leave_room_on_their_lease,
         leases::a_client_carries_on_after_its_lease_is_revoked,
         queue::a_busy_try_writes_nothing,
         queue::simultaneous_tries_fill_the_permits_exactly,
