@@ -130,7 +130,7 @@ impl Connection {
         let kv = client.kv_client().max_decoding_message_size(usize::MAX);
         Self {
             tasks: Mutex::default(),
-            watches: Watches::new(client.watch_client()),
+            watches: Watches::new(client.clone()),
             batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
             client,
         }

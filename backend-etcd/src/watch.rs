@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use etcd_client::{Error, WatchClient, WatchFilterType, WatchOptions, WatchResponse};
+use etcd_client::{Client, Error, GetOptions, WatchFilterType, WatchOptions, WatchResponse};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
@@ -10,11 +12,14 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::wake::{LINGER, Subscription};
 
-/// A stream that says nothing for this many sweeps, though asked at each, is taken for dead.
+/// A connection that says nothing for this many sweeps, though probed at each, is taken for dead.
 const SILENT_SWEEPS: u32 = 4;
 
+/// etcd's gRPC proxy may ignore the ids that it is given, and count a stream's watches from 0.
+const FIRST_ID: i64 = 0;
+
 pub(crate) struct Watches {
-    client: WatchClient,
+    client: Client,
     stream: Mutex<Option<StreamTask>>,
 }
 
@@ -26,9 +31,9 @@ struct StreamTask {
 type Subscriptions = HashMap<i64, Subscription>;
 
 impl Watches {
-    pub(crate) fn new(client: WatchClient) -> Self {
+    pub(crate) fn new(client: Client) -> Self {
         Self {
-            client: client.max_decoding_message_size(usize::MAX),
+            client,
             stream: Mutex::default(),
         }
     }
@@ -52,12 +57,8 @@ impl Watches {
     }
 }
 
-async fn run(
-    client: WatchClient,
-    first: Subscription,
-    mut additions: UnboundedReceiver<Subscription>,
-) {
-    let mut subscriptions = Subscriptions::from([(1, first)]);
+async fn run(client: Client, first: Subscription, mut additions: UnboundedReceiver<Subscription>) {
+    let mut subscriptions = Subscriptions::from([(FIRST_ID, first)]);
     if let Err(error) = serve(client, &mut subscriptions, &mut additions).await {
         tracing::debug!(%error, "an etcd watch stream ended");
     }
@@ -66,13 +67,15 @@ async fn run(
 }
 
 async fn serve(
-    mut client: WatchClient,
+    client: Client,
     subscriptions: &mut Subscriptions,
     additions: &mut UnboundedReceiver<Subscription>,
 ) -> Result<(), Error> {
-    let mut last_id = 1;
+    let mut last_id = FIRST_ID;
     let prefix = subscriptions[&last_id].prefix.clone();
-    let mut stream = client.watch(prefix, deletions(last_id)).await?;
+    let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
+    let mut stream = watcher.watch(prefix.clone(), deletions(last_id)).await?;
+    let mut probes = FuturesUnordered::new();
     let mut sweeps = interval(LINGER);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut silent_sweeps = 0;
@@ -89,19 +92,31 @@ async fn serve(
                 subscriptions.insert(last_id, subscription);
                 stream.watch(prefix, deletions(last_id)).await?;
             }
+            Some(answered) = probes.next() => {
+                if answered {
+                    silent_sweeps = 0;
+                }
+            }
             _ = sweeps.tick() => {
                 let idle = subscriptions.extract_if(|_, subscription| subscription.is_idle());
                 for id in Vec::from_iter(idle.map(|(id, _)| id)) {
                     stream.cancel(id).await?;
                 }
                 if silent_sweeps > 0 {
-                    stream.request_progress().await?;
+                    probes.push(probe(&client, &prefix));
                 }
                 silent_sweeps += 1;
             }
         }
     }
     Ok(())
+}
+
+/// Whether a read is answered on the stream's connection. The stream's own progress request would
+/// do, but etcd's gRPC proxy does not answer it, and old releases of the proxy crash on it.
+async fn probe(client: &Client, key: &[u8]) -> bool {
+    let local = GetOptions::new().with_serializable().with_count_only();
+    client.kv_client().get(key, Some(local)).await.is_ok()
 }
 
 fn deletions(id: i64) -> Option<WatchOptions> {

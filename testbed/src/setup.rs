@@ -34,6 +34,8 @@ pub enum Setup {
     EtcdCluster,
     /// One etcd member that asks for a client certificate and a password. Tokens last 3 seconds.
     EtcdTls,
+    /// One etcd member behind `etcd grpc-proxy`, which is not counted as a node.
+    EtcdProxy,
     /// One ZooKeeper server.
     Zookeeper,
     /// Three ZooKeeper servers, used under a chroot.
@@ -46,7 +48,7 @@ use Setup::*;
 
 impl Setup {
     /// Every set-up.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Redis,
         Valkey,
         RedisSentinel,
@@ -58,6 +60,7 @@ impl Setup {
         Etcd,
         EtcdCluster,
         EtcdTls,
+        EtcdProxy,
         Zookeeper,
         ZookeeperEnsemble,
         ZookeeperDigest,
@@ -77,6 +80,7 @@ impl Setup {
             Etcd => "etcd",
             EtcdCluster => "etcd-cluster",
             EtcdTls => "etcd-tls",
+            EtcdProxy => "etcd-proxy",
             Zookeeper => "zookeeper",
             ZookeeperEnsemble => "zookeeper-ensemble",
             ZookeeperDigest => "zookeeper-digest",
@@ -107,7 +111,7 @@ impl Setup {
             Valkey => Product::Valkey,
             Mysql | MysqlTls => Product::Mysql,
             Mariadb => Product::Mariadb,
-            Etcd | EtcdCluster | EtcdTls => Product::Etcd,
+            Etcd | EtcdCluster | EtcdTls | EtcdProxy => Product::Etcd,
             Zookeeper | ZookeeperEnsemble | ZookeeperDigest => Product::Zookeeper,
         }
     }

@@ -47,6 +47,7 @@ fn main() -> ExitCode {
         queue::simultaneous_tries_fill_the_permits_exactly,
         queue::a_waiter_deleted_with_its_holder_is_not_granted,
         queue::a_silent_watch_sends_its_waiter_back,
+        queue::quiet_watches_are_kept_and_wake_their_own_waiters,
         queue::a_long_queue_follows_the_grant_rule,
         urls::the_drivers_options_make_a_store,
     );
@@ -76,11 +77,17 @@ fn main() -> ExitCode {
         case: queue::simultaneous_tries_fill_the_permits_exactly,
         leases::claims_share_leases,
     );
+    let proxy = with!(
+        Target::new("etcd-proxy", Testbed::new(Setup::EtcdProxy)).own_cases_only(),
+        case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
+        queue::quiet_watches_are_kept_and_wake_their_own_waiters,
+        queue::a_waiter_deleted_with_its_holder_is_not_granted,
+    );
 
     let suite = Suite::new(|url: String| async move {
         Ok(Arc::new(EtcdStore::connect(&url.parse()?).await?) as _)
     });
     let suite = with!(suite, test: urls::mistakes_are_named, urls::a_closed_port_is_unavailable);
-    let suite = suite.target(single).target(few_operations);
+    let suite = suite.target(single).target(few_operations).target(proxy);
     suite.target(tls).target(cluster).run()
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use distlock_conformance::{Context, Fixture as _};
@@ -10,8 +11,9 @@ use distlock_core::backend::{Acquired, holders};
 use distlock_testbed::Testbed;
 use etcd_client::WatchOptions;
 use futures_util::future::try_join_all;
+use tokio::time::sleep;
 
-use crate::kit::{LONG_LEASE, claim, driver, grant, prefix, until_waiters, within};
+use crate::kit::{LONG_LEASE, claim, driver, grant, keys_under, prefix, until_waiters, within};
 
 pub(crate) async fn a_busy_try_writes_nothing(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
     let store = cx.store().await?;
@@ -143,9 +145,33 @@ pub(crate) async fn a_silent_watch_sends_its_waiter_back(
         .apply(distlock_conformance::Fault::SilenceExisting);
     guard.release().await?;
     // Its own refresh would come after 10 s.
-    let before_its_refresh = std::time::Duration::from_secs(8);
+    let before_its_refresh = Duration::from_secs(8);
     Ok(within(before_its_refresh, waiter)
         .await???
         .release()
         .await?)
+}
+
+pub(crate) async fn quiet_watches_are_kept_and_wake_their_own_waiters(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (holder, client) = (cx.client().await?, cx.client().await?);
+    let mut waits = Vec::new();
+    for name in ["first", "second"] {
+        let guard = holder.lock(name).acquire().await?;
+        waits.push((guard, tokio::spawn(client.lock(name).acquire())));
+        until_waiters(&holder, name, 1).await?;
+    }
+
+    // Longer than a dead stream is kept. A waiter that went back to the store would rewrite its key.
+    sleep(Duration::from_millis(3500)).await;
+    let keys = keys_under(&testbed, &format!("/{}/", cx.namespace())).await?;
+    assert_eq!(Vec::from_iter(keys.iter().map(|key| key.version())), [1; 4]);
+
+    for (guard, waiter) in waits {
+        guard.release().await?;
+        within(cx.slack(), waiter).await???.release().await?;
+    }
+    Ok(())
 }

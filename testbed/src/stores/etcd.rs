@@ -1,4 +1,4 @@
-//! etcd: one member, three, or one behind TLS and a login.
+//! etcd: one member, three, one behind TLS and a login, or one behind the gRPC proxy.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,8 +14,10 @@ use crate::peers::{Peers, find};
 use crate::{Setup, words};
 
 pub(super) struct Etcd {
+    /// The members, and then the proxy if there is one.
     nodes: Vec<Node>,
     clients: Vec<SocketAddr>,
+    proxy: Option<SocketAddr>,
     /// Plain HTTP, even where clients need TLS.
     metrics: Vec<SocketAddr>,
     peers: Peers,
@@ -55,13 +57,32 @@ pub(super) async fn plan(setup: Setup, site: &Arc<Site>, args: &[String]) -> Res
         command.extend_from_slice(args);
         Node::new(site, dir, command)
     };
+    let proxy = (setup == Setup::EtcdProxy)
+        .then(|| site.port())
+        .transpose()?;
+    let proxy_node = proxy.map(|address| proxy_node(site, address, clients[0]));
     Ok(Etcd {
-        nodes: (0..count).map(node).collect(),
+        nodes: (0..count).map(node).chain(proxy_node).collect(),
         clients,
+        proxy,
         metrics,
         peers,
         tls,
     })
+}
+
+fn proxy_node(site: &Arc<Site>, address: SocketAddr, member: SocketAddr) -> Node {
+    let dir = site.path("proxy");
+    let command = words![
+        "etcd",
+        "grpc-proxy",
+        "start",
+        format!("--endpoints={member}"),
+        format!("--listen-addr={address}"),
+        format!("--advertise-client-url={address}"),
+        format!("--data-dir={dir}/data"),
+    ];
+    Node::new(site, dir, command)
 }
 
 /// Members name their own advertised URL in a header of every Raft request.
@@ -87,6 +108,10 @@ fn security_flags(tls: &Certificates) -> Vec<String> {
 }
 
 impl Etcd {
+    fn members(&self) -> &[Node] {
+        &self.nodes[..self.clients.len()]
+    }
+
     async fn get(&self, node: usize, path: &str) -> Result<String> {
         ask(self.metrics[node], &format!("GET {path} HTTP/1.0\r\n\r\n")).await
     }
@@ -123,9 +148,10 @@ impl Store for Etcd {
     }
 
     fn address(&self) -> Address {
+        let endpoints = self.proxy.map_or(self.clients.clone(), |proxy| vec![proxy]);
         match &self.tls {
-            None => Address::new("etcd", self.clients.clone()),
-            Some(tls) => Address::new("etcds", self.clients.clone())
+            None => Address::new("etcd", endpoints),
+            Some(tls) => Address::new("etcds", endpoints)
                 .with_user(USER)
                 .with_options(tls.url_options(["tls_ca", "tls_cert", "tls_key"])),
         }
@@ -133,7 +159,7 @@ impl Store for Etcd {
 
     async fn cli(&self) -> Result<Vec<String>> {
         let mut words = words!["etcdctl", "--dial-timeout=10s", "--command-timeout=30s"];
-        let up = nodes_up(&self.nodes)
+        let up = nodes_up(self.members())
             .await
             .into_iter()
             .map(|node| self.clients[node].to_string());
@@ -157,7 +183,7 @@ impl Store for Etcd {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        for node in 0..self.nodes.len() {
+        for node in 0..self.members().len() {
             let health = self.get(node, "/health").await?;
             ensure!(
                 health.contains(r#""health":"true""#),
@@ -166,12 +192,16 @@ impl Store for Etcd {
             // The metrics port can open before the clients' does.
             tokio::net::TcpStream::connect(self.clients[node]).await?;
         }
+        if let Some(proxy) = self.proxy {
+            let read = words!["etcdctl", format!("--endpoints={proxy}"), "get", "any"];
+            self.nodes[0].run(&read).await?;
+        }
         Ok(())
     }
 
     async fn leader(&self, _namespace: &str, _name: &str) -> Result<usize> {
         let mut leaders = Vec::new();
-        for node in nodes_up(&self.nodes).await {
+        for node in nodes_up(self.members()).await {
             let metrics = self.get(node, "/metrics").await.unwrap_or_default();
             leaders.extend(
                 metrics
