@@ -37,9 +37,9 @@ impl Connection {
         options: Arc<Options>,
         report_delay: Duration,
     ) -> ZkResult<Self> {
+        let servers = options.servers.resolve().await.join(",");
         let dialed = Instant::now();
         let catcher = TaskCatcher::default();
-        let servers = options.servers.clone();
         let mut connecting = pin!(connector.connect(&servers));
         let client = poll_fn(|cx| {
             let _scope = spawns_core::enter(&catcher);

@@ -19,6 +19,7 @@ mod join;
 mod layout;
 mod options;
 mod pool;
+mod servers;
 mod session;
 mod store;
 mod vacancies;

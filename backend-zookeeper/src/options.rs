@@ -6,13 +6,15 @@ use distlock_core::backend::StoreUrl;
 use distlock_core::{Error, Result};
 use zookeeper_client::{Acl, Acls, Client, Connector};
 
+use crate::servers::Servers;
+
 const DEFAULT_PORT: u16 = 2181;
 
 /// How to reach the servers, and how to make nodes there.
 pub(crate) struct Options {
     connector: Connector,
-    /// In the driver's syntax, without the chroot: paths are absolute, so that it can be created.
-    pub(crate) servers: String,
+    /// Without the chroot: paths are absolute, so that it can be created.
+    pub(crate) servers: Servers,
     /// Empty, or a path such as `/a/b`.
     pub(crate) chroot: String,
     pub(crate) acls: Vec<Acl>,
@@ -53,7 +55,7 @@ impl Options {
             connector.with_auth("digest", login.as_bytes())
         });
         let chroot = endpoints[0].path();
-        Self::new(connector, &servers.join(","), &chroot, acls)
+        Self::new(connector, Servers::Hosts(servers), &chroot, acls)
     }
 
     pub(crate) fn from_cluster(
@@ -75,10 +77,11 @@ impl Options {
                 "the chroot comes once, after the last server, as in host1:2181,host2:2181/chroot",
             ));
         }
-        Self::new(connector, &cluster[..end], chroot, acls)
+        let servers = Servers::ConnectString(cluster[..end].to_owned());
+        Self::new(connector, servers, chroot, acls)
     }
 
-    fn new(connector: Connector, servers: &str, chroot: &str, acls: Acls<'_>) -> Result<Self> {
+    fn new(connector: Connector, servers: Servers, chroot: &str, acls: Acls<'_>) -> Result<Self> {
         if chroot.split('/').next() == Some("zookeeper") {
             return Err(Error::invalid(
                 "/zookeeper belongs to the servers, and cannot be the chroot",
@@ -90,7 +93,7 @@ impl Options {
                 .with_connection_timeout(Duration::ZERO)
                 .with_readonly(false)
                 .with_fail_eagerly(),
-            servers: servers.to_owned(),
+            servers,
             chroot: match chroot {
                 "" => String::new(),
                 path => format!("/{path}"),

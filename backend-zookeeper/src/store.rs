@@ -189,8 +189,9 @@ impl DistLock for ZooKeeperStore {
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {
-        let pool = &self.claims.site.pool;
-        let warning = match (pool.bounds.ensemble, pool.options.servers.contains(',')) {
+        let several = self
+            .run(|claims| async move { Ok(claims.site.pool.options.servers.are_several().await) });
+        let warning = match (self.claims.site.pool.bounds.ensemble, several.await?) {
             (true, false) => Some(
                 "The URL names one address for an ensemble: unless it leads to every server, \
                  held locks are lost when that one fails.",

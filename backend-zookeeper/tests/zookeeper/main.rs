@@ -41,6 +41,7 @@ fn main() -> ExitCode {
         sessions::a_failed_release_is_finished_later,
         sessions::a_waiter_hears_only_of_what_it_waits_for,
         urls::a_chroot_can_have_a_comma,
+        urls::a_server_is_reached_by_its_name,
         urls::a_connector_can_replace_the_url,
     );
     // It moves megabytes, and so would starve the short leases of other cases.

@@ -116,3 +116,20 @@ pub(crate) async fn one_address_for_an_ensemble_is_warned_of(
     assert!(warnings.concat().contains("one address"), "{warnings:?}");
     Ok(())
 }
+
+pub(crate) async fn a_server_is_reached_by_its_name(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let by_name = cx
+        .connect(&cx.url().replace("127.0.0.1", "localhost"))
+        .await?;
+    let _guard = by_name.lock("job").acquire().await?;
+    assert!(
+        cx.client()
+            .await?
+            .lock("job")
+            .try_acquire()
+            .await?
+            .is_none()
+    );
+    assert_eq!(by_name.warnings().await?, [""; 0]);
+    Ok(())
+}
