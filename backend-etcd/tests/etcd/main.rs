@@ -28,6 +28,7 @@ fn main() -> ExitCode {
         Target::new("etcd", Testbed::new(Setup::Etcd)),
         case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
         interop::etcdctl_lock_is_shown_and_can_be_evicted,
+        interop::a_name_with_a_slash_meets_etcdctl_only_as_documented,
         interop::key_prefix_reaches_a_lock_with_slashes,
         layout::a_claim_is_one_leased_key,
         layout::a_key_is_reused_only_after_a_clean_release,
@@ -35,14 +36,18 @@ fn main() -> ExitCode {
         layout::a_newer_version_is_refused,
         layout::no_two_names_or_namespaces_meet,
         layout::keys_without_a_lease_are_never_listed_or_evicted,
+        layout::a_lock_is_listed_though_its_page_shows_no_lease,
         layout::pages_show_each_lock_once_and_whole,
         leases::a_renewal_never_moves_a_key_to_an_earlier_lease,
         leases::claims_share_leases,
+        leases::the_keys_on_one_lease_are_capped,
+        leases::released_claims_leave_room_on_their_lease,
         leases::a_client_carries_on_after_its_lease_is_revoked,
         queue::a_busy_try_writes_nothing,
         queue::simultaneous_tries_fill_the_permits_exactly,
         queue::a_waiter_deleted_with_its_holder_is_not_granted,
         queue::a_silent_watch_sends_its_waiter_back,
+        queue::quiet_watches_are_kept_and_wake_their_own_waiters,
         queue::a_long_queue_follows_the_grant_rule,
         queue::a_waiter_far_back_sleeps_until_it_is_near,
         urls::the_drivers_options_make_a_store,
@@ -73,11 +78,17 @@ fn main() -> ExitCode {
         case: queue::simultaneous_tries_fill_the_permits_exactly,
         leases::claims_share_leases,
     );
+    let proxy = with!(
+        Target::new("etcd-proxy", Testbed::new(Setup::EtcdProxy)).own_cases_only(),
+        case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
+        queue::quiet_watches_are_kept_and_wake_their_own_waiters,
+        queue::a_waiter_deleted_with_its_holder_is_not_granted,
+    );
 
     let suite = Suite::new(|url: String| async move {
         Ok(Arc::new(EtcdStore::connect(&url.parse()?).await?) as _)
     });
     let suite = with!(suite, test: urls::mistakes_are_named, urls::a_closed_port_is_unavailable);
-    let suite = suite.target(single).target(few_operations);
+    let suite = suite.target(single).target(few_operations).target(proxy);
     suite.target(tls).target(cluster).run()
 }
