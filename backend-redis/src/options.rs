@@ -92,6 +92,15 @@ impl Options {
         matches!(self.topology, Topology::Cluster { .. })
     }
 
+    /// How much of a lease a guard may count on. A restarted server grants again after the grace, so
+    /// every earlier guard must have ended by then.
+    pub(crate) fn validity(&self, lease: Duration) -> Duration {
+        match self.restart_grace {
+            Duration::ZERO => lease,
+            grace => lease.min(grace),
+        }
+    }
+
     fn socket(url: &StoreUrl) -> Result<Self> {
         let server = driver_settings(&format!("unix://{}", url.location()), url)?;
         Ok(Self::for_server(server, url.scope()))
@@ -220,9 +229,12 @@ fn restart_grace(url: &StoreUrl) -> Result<Duration> {
     };
     let bad =
         |why: String| Error::invalid(format!("bad value for the option restart_grace: {why}"));
+    let leases = Limits::MIN_LEASE..=Limits::MAX_LEASE;
     match fundu_systemd::parse(&text, None, None).map(Duration::try_from) {
-        Ok(Ok(grace)) if grace <= Limits::MAX_LEASE => Ok(grace),
-        Ok(_) => Err(bad("it can be at most 30 days".to_owned())),
+        Ok(Ok(grace)) if grace.is_zero() || leases.contains(&grace) => Ok(grace),
+        Ok(_) => Err(bad(
+            "it must be at least 100 ms and at most 30 days".to_owned()
+        )),
         Err(why) => Err(bad(why.to_string())),
     }
 }

@@ -88,8 +88,8 @@ impl RedisStore {
             (Value::Int(0), None) => return reply.require_replicas().map(|()| Acquired::Busy),
             (&Value::Int(token), None) => {
                 reply.require_replicas()?;
-                let grant = Grant::new(Token::new(token), claim.granted_lease());
-                return Ok(Acquired::Granted(grant));
+                let validity = options.validity(claim.granted_lease());
+                return Ok(Acquired::Granted(Grant::new(Token::new(token), validity)));
             }
             (&Value::Int(token @ 1..), Some(left)) if claim.queues() => (token, left),
             (Value::Int(_), Some(left)) => {
@@ -106,7 +106,9 @@ impl RedisStore {
                 (token, Duration::from_millis(millis))
             }
         };
-        let place = Place::new(Token::new(token), claim.waiting_lease()).recheck_in(recheck_in);
+        // A hand-off that is announced is valid for as long as the place was.
+        let validity = options.validity(claim.waiting_lease());
+        let place = Place::new(Token::new(token), validity).recheck_in(recheck_in);
         let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
         Ok(Acquired::Queued(match bell {
             Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
@@ -130,8 +132,9 @@ impl DistLock for RedisStore {
         let verb = Verb::Renew(renewal.clone());
         let reply = (self.send(renewal.claim.name(), verb, Traffic::Renewals)).await?;
         let replicated = self.servers.noting_outage(reply.require_replicas());
+        let validity = self.servers.options().validity(renewal.claim.lease());
         match reply.parse()? {
-            true => replicated.map(|()| Renewed::ValidFor(renewal.claim.lease())),
+            true => replicated.map(|()| Renewed::ValidFor(validity)),
             false => Ok(Renewed::Gone),
         }
     }

@@ -119,6 +119,29 @@ pub(crate) async fn grants_wait_out_the_restart_grace(
     Ok(())
 }
 
+pub(crate) async fn no_guard_is_valid_for_longer_than_the_restart_grace(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    const GRACE: Duration = Duration::from_secs(3);
+    let url = format!("{}&restart_grace=3s", cx.url());
+    let (a, b) = (cx.connect(&url).await?, cx.connect(&url).await?);
+    let guard = a.lock("a").ttl(LONG).wait(GRACE + SOON).acquire().await?;
+    assert!(guard.valid_for() <= GRACE, "granted");
+    guard.renew().await?;
+    assert!(guard.valid_for() <= GRACE, "renewed");
+
+    let waiter = queue_up(&b, "a").await?;
+    guard.release().await?;
+    let next = timeout(SOON, waiter).await???;
+    assert!(next.valid_for() <= GRACE, "handed over");
+    assert!(
+        timeout(GRACE, next.lost()).await.is_err(),
+        "not renewed in time"
+    );
+    Ok(())
+}
+
 /// On a server that syncs every write. It is killed without the snapshot that a restart takes.
 pub(crate) async fn a_synced_log_keeps_a_hold_through_a_crash(
     cx: Context,

@@ -28,6 +28,7 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("redis", "?min_replicas=-1", "min_replicas"),
         ("redis", "?restart_grace=soon", "restart_grace"),
         ("redis", "?restart_grace=infinity", "at most 30 days"),
+        ("redis", "?restart_grace=5ms", "at least 100 ms"),
         ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
         ("rediss", "?tls_key=Cargo.toml", "go together"),
         (
