@@ -31,8 +31,8 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
     }
     let kind = match (error.code(), error.kind()) {
         (Some("WRONGTYPE" | "NOTALOCK"), _) => {
-            let message =
-                "the Redis key of this name holds other data; use another name or a namespace";
+            let message = "the Redis key of this name holds other data; \
+                 add namespace= to the URL, or use another name";
             return Error::invalid(message).with_source(error);
         }
         (_, DriverKind::RESP3NotSupported) => return too_old(),

@@ -22,7 +22,7 @@ pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
         let syncs_always = fsync.is_ok_and(|it| it.values().any(|value| value == "always"));
         Result::<_>::Ok(of_server(&info, syncs_always, servers.options()))
     };
-    let mut warnings = Vec::new();
+    let mut warnings = of_url(servers.options());
     for found in join_all(servers.primaries().into_iter().map(ask)).await {
         match found {
             Ok(found) => warnings.extend(found),
@@ -35,6 +35,19 @@ pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
     warnings.sort();
     warnings.dedup();
     Ok(warnings)
+}
+
+fn of_url(options: &Options) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if options.layout.is_shared_with_redisson() {
+        warnings.push(
+            "Without a namespace, a lock's name is a key among your other keys, and data written \
+             to that key can expire with the lock; add namespace= to the URL, unless you share \
+             locks with Redisson."
+                .to_owned(),
+        );
+    }
+    warnings
 }
 
 fn of_server(info: &InfoDict, syncs_always: bool, options: &Options) -> Vec<String> {

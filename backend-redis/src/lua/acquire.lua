@@ -36,6 +36,10 @@ end
 
 local function acquire(queues, lock, helper, sole, id, terms, granted_lease, waiting_lease)
   local queue = open(lock, helper, sole)
+  if queue.has_other_data then
+    close(queue)
+    refuse_other_data()
+  end
   admit(queue)
   local claim = find(queue, id)
   if not claim then

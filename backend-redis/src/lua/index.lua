@@ -14,6 +14,10 @@ local function refuse_layout()
   error('LAYOUT this lock is stored in a layout newer than version 1; upgrade distlock', 0)
 end
 
+local function refuse_other_data()
+  error('NOTALOCK the hash has fields of another program', 0)
+end
+
 local function new_claim(record, state, deadline)
   local id, token, mode, label_at = string.match(record, '^1 ([^ ]+) (%d+) (%-?%d+) ()')
   if not id then
@@ -59,8 +63,9 @@ local function unindex(helper, claim)
   call('ZREM', helper, by_id, by_deadline, place, released or place)
 end
 
-local function range(helper, prefix, count)
-  return call('ZRANGE', helper, '[' .. prefix, '(' .. prefix .. '~', 'BYLEX', 'LIMIT', '0', count)
+local function range(helper, prefix, count, offset)
+  local from, to = '[' .. prefix, '(' .. prefix .. '~'
+  return call('ZRANGE', helper, from, to, 'BYLEX', 'LIMIT', offset or '0', count)
 end
 
 local function first(helper, prefix)
@@ -73,13 +78,10 @@ local function last(helper, prefix)
 end
 
 -- The entry that expires first, or nothing if the lock has no helper key.
-local function earliest_indexed(lock, helper)
+local function earliest_indexed(helper)
   local kind = call('TYPE', helper).ok
   if kind ~= 'none' then
     local entry = kind == 'zset' and first(helper, BY_DEADLINE)
     return entry and string.find(entry, '^d%d+ %d+ [^ ]+ 1 ') and entry or refuse_layout()
-  end
-  if call('PEXPIRETIME', lock) == -1 then
-    error('NOTALOCK the key never expires, so it is not a lock', 0)
   end
 end

@@ -5,10 +5,12 @@ function verbs.inspect(lock, helper, sole)
   local claims = {}
   if sole then
     claims[1] = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
-  elseif earliest_indexed(lock, helper) then
+  elseif earliest_indexed(helper) then
     for i, entry in ipairs(range(helper, BY_ID, '-1')) do
       claims[i] = decode(entry)
     end
+  elseif never_expires(lock) then
+    refuse_other_data()
   end
 
   local hold_counts, fields = {}, call('HGETALL', lock)

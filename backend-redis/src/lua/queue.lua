@@ -3,6 +3,9 @@
 
 local SHARED, EXCLUSIVE = -1, 0
 
+-- In milliseconds. The server reads its clock anew for `PEXPIRE`, so an expiry can miss its deadline.
+local EXPIRY_TOLERANCE = 1000
+
 local verbs = {}
 
 local now = math.floor(now_micros() / 1000)
@@ -48,6 +51,42 @@ local function find(queue, id)
   return claim
 end
 
+local function never_expires(lock)
+  return call('PEXPIRETIME', lock) == -1
+end
+
+-- Redisson's read-write lock adds `mode` and `<id>:write`, and relies on their expiry.
+local function is_lock_field(field, value)
+  return string.find(field, '^%x+%-%x+%-%x+%-%x+%-%x+:%-?%d+')
+    or field == 'mode' and (value == 'read' or value == 'write')
+end
+
+local function has_other_data(queue)
+  if not queue.holder then
+    return queue.holders > 0 and never_expires(queue.lock)
+  end
+  -- The fields are read only if they outnumber our holders, of whom there can be thousands.
+  if queue.holders == 1 or range(queue.helper, HOLDERS, '1', queue.holders - 1)[1] then
+    return false
+  end
+  local fields = call('HGETALL', queue.lock)
+  for i = 1, #fields, 2 do
+    if not is_lock_field(fields[i], fields[i + 1]) then
+      return true
+    end
+  end
+  return false
+end
+
+-- An expiry that is not our holder's was set by the data's owner, and stays. A failure must not
+-- stop the request, which has yet to set the helper key's expiry.
+local function keep_other_data(queue)
+  local expiry = call('PEXPIRETIME', queue.lock)
+  if queue.holder and math.abs(expiry - queue.holder.deadline) < EXPIRY_TOLERANCE then
+    redis.pcall('PERSIST', queue.lock)
+  end
+end
+
 -- Drops the claims that have expired, and the holders that someone erased from the hash.
 -- `queue.holder` is then one of our holders; a lock that is held without one is Redisson's.
 local function open(lock, helper, sole)
@@ -57,7 +96,7 @@ local function open(lock, helper, sole)
     call('DEL', helper)
     index(helper, claim)
   end
-  local earliest = earliest_indexed(lock, helper)
+  local earliest = earliest_indexed(helper)
   while earliest and key_of(earliest) < now do
     remove(queue, decode(earliest))
     earliest = first(helper, BY_DEADLINE)
@@ -66,6 +105,10 @@ local function open(lock, helper, sole)
   while was_erased(queue, queue.holder) do
     remove(queue, queue.holder)
     queue.holder = decode(last(helper, HOLDERS))
+  end
+  queue.has_other_data = has_other_data(queue)
+  if queue.has_other_data then
+    keep_other_data(queue)
   end
   return queue
 end
@@ -76,7 +119,7 @@ local function has_room(queue, mode)
     return true
   end
   local same_mode = mode ~= EXCLUSIVE and queue.holder and queue.holder.mode == mode
-  return same_mode and (mode == SHARED or queue.holders < mode)
+  return same_mode and not queue.has_other_data and (mode == SHARED or queue.holders < mode)
 end
 
 -- A waiter that is not told gets in at its next refresh, so a failure must not fail the request.
@@ -105,7 +148,8 @@ local function expire_with(key, entry)
 end
 
 local function close(queue)
-  expire_with(queue.lock, queue.holders_changed and last(queue.helper, HOLDERS))
+  local longest = queue.holders_changed and not queue.has_other_data and last(queue.helper, HOLDERS)
+  expire_with(queue.lock, longest)
   expire_with(queue.helper, last(queue.helper, BY_DEADLINE))
   if queue.moved then
     -- What is left of a minimum hold may end before the deadline that waiters were given.

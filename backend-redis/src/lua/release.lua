@@ -14,12 +14,16 @@ function verbs.release(lock, helper, sole, id, keep_for)
     was_live = true
   else
     was_live = remove(queue, claim)
-    if was_live and keep_for ~= '0' and claim.state == HOLDS then
+    if was_live and keep_for ~= '0' and claim.state == HOLDS and not queue.has_other_data then
       claim.state, claim.deadline = LINGERS, now + keep_for
       add(queue, claim)
     end
   end
   admit(queue)
   close(queue)
+  if queue.has_other_data and claim and claim.state == HOLDS then
+    -- A short hold has no renewal at which to hear of it.
+    refuse_other_data()
+  end
   return was_live and 1 or 0
 end

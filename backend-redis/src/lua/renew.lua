@@ -5,7 +5,11 @@ function verbs.renew(lock, helper, sole, id, token, lease, hold_count)
   admit(queue)
   local claim = find(queue, id)
   local holds = claim and claim.state == HOLDS and claim.token == tonumber(token)
-  if holds then
+  if holds and queue.has_other_data then
+    -- The claim stays until it is released, so nobody gets in while its guard is valid.
+    close(queue)
+    refuse_other_data()
+  elseif holds then
     extend(queue, claim, lease, HOLDS)
     call('HSET', lock, id, hold_count)
   end

@@ -174,6 +174,68 @@ pub(crate) async fn other_data_fails_only_its_own_request(
     Ok(())
 }
 
+pub(crate) async fn fields_written_into_a_held_lock_are_kept(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.open(&testbed.bare_url().await?).await?;
+    assert!(store.warnings().await?.concat().contains("namespace="));
+    let data = Fields::from([("name".to_owned(), "x".to_owned())]);
+    // One holder and several take different paths, and any request can be the first to come.
+    for readers in [1, 3] {
+        for first in ["release", "renew", "acquire"] {
+            let name = format!("{}-{readers}-{first}", cx.namespace());
+            let admin = Admin::for_key(&testbed, &name).await?;
+            let mut held = Vec::new();
+            for _ in 0..readers {
+                let reader = claim(&name, Mode::Shared, LONG)?;
+                let token = granted(store.acquire(&reader).await?)?;
+                held.push(Renewal::new(reader, token, 1));
+            }
+            admin.exec(&["HSET", &name, "name", "x"]).await?;
+
+            let newcomer = claim(&name, Mode::Shared, LONG)?;
+            let release = |held: Renewal| Release::new(held.claim, LONG * (readers / 3));
+            let told = match first {
+                "renew" => store.renew(&held[0]).await.map(drop),
+                "acquire" => store.acquire(&newcomer).await.map(drop),
+                _ => store.release(&release(held.remove(0))).await.map(drop),
+            };
+            assert!(fails_as(ErrorKind::Invalid, told).contains("namespace="));
+            assert_eq!(admin.run::<i64>(&["PTTL", &name]).await?, -1, "{name}");
+
+            for reader in held {
+                fails_as(ErrorKind::Invalid, store.release(&release(reader)).await);
+            }
+            fails_as(ErrorKind::Invalid, store.acquire(&newcomer).await);
+            assert_eq!(admin.run::<Fields>(&["HGETALL", &name]).await?, data);
+            assert_eq!(admin.run::<i64>(&["PTTL", &name]).await?, -1, "{name}");
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn other_data_keeps_its_own_expiry_and_frees_no_lock(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let lock = key(cx.namespace(), "a");
+    let (admin, store) = (Admin::for_key(&testbed, &lock).await?, cx.store().await?);
+    let holder = claim("a", Mode::Exclusive, LONG)?;
+    let renewal = Renewal::new(holder.clone(), granted(store.acquire(&holder).await?)?, 1);
+    admin.exec(&["HSET", &lock, "name", "x"]).await?;
+    admin.exec(&["EXPIRE", &lock, "3600"]).await?;
+    fails_as(ErrorKind::Invalid, store.renew(&renewal).await);
+    assert!(admin.run::<i64>(&["TTL", &lock]).await? > 3000);
+
+    admin.exec(&["HDEL", &lock, "name"]).await?;
+    let rival = claim("a", Mode::Exclusive, LONG)?.with_queueing(false);
+    assert!(matches!(store.acquire(&rival).await?, Acquired::Busy));
+    assert_eq!(store.renew(&renewal).await?, Renewed::ValidFor(LONG));
+    assert!((1..=30).contains(&admin.run::<i64>(&["TTL", &lock]).await?));
+    Ok(())
+}
+
 pub(crate) async fn a_newer_layout_is_refused_and_left_alone(
     cx: Context,
     testbed: Arc<Testbed>,

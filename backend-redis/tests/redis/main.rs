@@ -37,10 +37,13 @@ fn target_with_neighbours(setup: Setup) -> Target<Testbed> {
         layout::the_hash_lives_as_long_as_its_longest_holder,
         layout::deleting_the_hash_frees_the_lock,
         layout::other_data_fails_only_its_own_request,
+        layout::fields_written_into_a_held_lock_are_kept,
+        layout::other_data_keeps_its_own_expiry_and_frees_no_lock,
         redisson::its_release_wakes_our_waiter,
         redisson::its_expiry_lets_our_waiter_in,
         redisson::our_release_wakes_its_waiters,
         redisson::its_holder_is_shown_and_can_be_evicted,
+        redisson::the_fields_of_its_read_write_lock_still_expire,
     )
 }
 

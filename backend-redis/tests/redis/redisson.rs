@@ -190,3 +190,19 @@ pub(crate) async fn its_channel_is_left_when_nobody_waits(
     waiter.abort();
     java.until_listeners_are(0).await
 }
+
+/// That lock takes a hash that has no `mode` for free, whoever holds it.
+pub(crate) async fn the_fields_of_its_read_write_lock_still_expire(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let [java, _] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
+    let guard = java.ours.lock(&java.name).ttl(LONG).acquire().await?;
+    let writer = format!("{THREAD}:write");
+    let write_lock = ["HSET", &java.name, "mode", "write", &writer, "1"];
+    java.admin.exec(&write_lock).await?;
+    guard.renew().await?;
+    guard.release().await?;
+    assert!(java.admin.run::<i64>(&["PTTL", &java.name]).await? > 0);
+    Ok(())
+}
