@@ -96,7 +96,7 @@ impl fmt::Debug for Dialer {
     }
 }
 
-/// A connection to a server that holds locks, subscribed to its client's channel.
+/// A connection to a server that holds locks, which also brings its waiters' messages.
 pub(crate) struct Connection {
     pub(crate) driver: MultiplexedConnection,
     pub(crate) listener: Listener,
@@ -112,12 +112,11 @@ impl Connection {
         doorbells: &Doorbells,
     ) -> Result<Self> {
         let channel = format!("{}{listener_id}", options.layout.channel_prefix());
-        let (inbox, pushes) = Inbox::new(channel.clone(), doorbells.clone());
+        let (mut inbox, pushes) = Inbox::new(channel, doorbells.clone());
         let driver = options.dialer.dial(address, pushes).await?;
-        let subscribe = async { driver.clone().subscribe(channel).await.map_err(from_driver) };
         let (fit, subscribed, grace_ends) = tokio::join!(
             check_server(&driver, address, options.is_cluster()),
-            subscribe,
+            inbox.subscribe(driver.clone()),
             grace_ends(&driver, options.restart_grace),
         );
         fit.and(subscribed)?;

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use distlock_core::Name;
 use distlock_core::backend::{Doorbells, Wake};
+use distlock_core::{ErrorKind, Name, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{PushInfo, PushKind, RedisResult, Value, cmd};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use crate::error::from_driver;
 use crate::layout::{redisson_channel, slot_of};
 
 /// How often a connection that has waiters is tested, and how long it has to answer.
@@ -32,6 +33,7 @@ enum Event {
 
 /// The receiving side of a connection that is being opened.
 pub(crate) struct Inbox {
+    subscription: Subscription,
     waiters: Waiters,
     post: mpsc::UnboundedSender<Event>,
     events: mpsc::UnboundedReceiver<Event>,
@@ -42,6 +44,12 @@ pub(crate) struct Listener {
     waiters: Waiters,
     post: mpsc::UnboundedSender<Event>,
     _watch: JoinSet<()>,
+}
+
+/// The client's own channel.
+struct Subscription {
+    channel: String,
+    is_active: bool,
 }
 
 /// Those who count on one connection.
@@ -58,9 +66,10 @@ struct Deliverer {
     post: mpsc::UnboundedSender<Event>,
 }
 
-/// The task that tests the connection and keeps its subscriptions to Redisson's channels.
+/// The task that tests the connection and keeps its subscriptions.
 struct Watch {
     driver: MultiplexedConnection,
+    subscription: Subscription,
     waiters: Waiters,
     is_cluster: bool,
     followed: HashSet<String>,
@@ -75,7 +84,7 @@ impl Inbox {
             is_deaf: Arc::default(),
         };
         let deliverer = Deliverer {
-            channel,
+            channel: channel.clone(),
             waiters: waiters.clone(),
             post: post.clone(),
         };
@@ -84,6 +93,10 @@ impl Inbox {
             Ok::<(), Infallible>(())
         };
         let inbox = Self {
+            subscription: Subscription {
+                channel,
+                is_active: false,
+            },
             waiters,
             post,
             events,
@@ -91,9 +104,19 @@ impl Inbox {
         (inbox, deliver)
     }
 
+    /// Fails only for a missing right. A server that is out of memory refuses too, and holders must
+    /// still reach it to renew and release.
+    pub(crate) async fn subscribe(&mut self, mut driver: MultiplexedConnection) -> Result<()> {
+        match self.subscription.start(&mut driver).await {
+            Err(error) if error.kind() == ErrorKind::Denied => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn listen(self, driver: MultiplexedConnection, is_cluster: bool) -> Listener {
         let watch = Watch {
             driver,
+            subscription: self.subscription,
             waiters: self.waiters.clone(),
             is_cluster,
             followed: HashSet::new(),
@@ -117,6 +140,14 @@ impl Listener {
     /// Wakes a claim on this lock when Redisson releases it.
     pub(crate) fn follow_redisson(&self, name: &Name) {
         _ = self.post.send(Event::Follow(name.clone()));
+    }
+}
+
+impl Subscription {
+    async fn start(&mut self, driver: &mut MultiplexedConnection) -> Result<()> {
+        let answer = driver.subscribe(&self.channel).await.map_err(from_driver);
+        self.is_active = answer.is_ok();
+        answer.inspect_err(|error| tracing::debug!(%error, "cannot subscribe, so waiters poll"))
     }
 }
 
@@ -196,8 +227,14 @@ impl Watch {
     /// Whether the connection is worth keeping.
     async fn check(&mut self) -> RedisResult<bool> {
         if !self.waiters.doorbells.is_empty() {
-            // Any answer will do, even a refusal.
-            self.driver.send_packed_command(&cmd("PING")).await?;
+            if self.subscription.is_active {
+                // Any answer will do, even a refusal.
+                self.driver.send_packed_command(&cmd("PING")).await?;
+            } else {
+                // Whether or not it works this time, the waiters have heard nothing so far.
+                _ = self.subscription.start(&mut self.driver).await;
+                self.waiters.doorbells.ring_all();
+            }
         }
         if self.followed.is_empty() {
             return Ok(true);

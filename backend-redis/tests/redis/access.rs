@@ -1,4 +1,4 @@
-//! ACL users and certificates.
+//! ACL users, certificates, and servers that lack a command.
 
 use std::sync::Arc;
 
@@ -6,8 +6,9 @@ use anyhow::Result;
 use distlock_conformance::Context;
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
+use tokio::time::timeout;
 
-use crate::kit::{Admin, LONG, claim, fails_as, granted, key};
+use crate::kit::{Admin, LONG, SOON, claim, fails_as, granted, key, queue_up};
 
 /// Makes a user with these rules, and returns its URL for the case's namespace.
 async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String> {
@@ -73,4 +74,15 @@ pub(crate) async fn certificates_are_verified_both_ways(
     // The server's refusal comes after the handshake, and the reset that follows can overtake it.
     assert!(cx.open(&without(&["tls_cert", "tls_key"])).await.is_err());
     cx.open(&without(&[])).await.map(drop)
+}
+
+pub(crate) async fn a_lock_is_renewed_and_handed_over(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let (a, b) = (cx.client().await?, cx.client().await?);
+    let guard = a.lock("a").ttl(LONG).acquire().await?;
+    let waiter = queue_up(&b, "a").await?;
+    guard.renew().await?;
+    let token = guard.token();
+    guard.release().await?;
+    assert!(timeout(SOON, waiter).await???.token() > token);
+    Ok(())
 }

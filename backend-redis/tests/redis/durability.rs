@@ -174,13 +174,18 @@ pub(crate) async fn a_full_server_still_renews_and_releases(
 
     admin.exec(&["CONFIG", "SET", "maxmemory", "1"]).await?;
     let acquired = store.acquire(&newcomer).await;
-    let renewed = store.renew(&Renewal::new(holder.clone(), token, 1)).await;
-    let released = store.release(&Release::new(holder, Duration::ZERO)).await;
+    // Newer servers refuse this connection its subscription.
+    let on_a_new_connection = async {
+        let store = cx.store().await?;
+        let renewed = store.renew(&Renewal::new(holder.clone(), token, 1)).await?;
+        let released = store.release(&Release::new(holder, Duration::ZERO)).await?;
+        anyhow::Ok((renewed, released))
+    };
+    let answers = on_a_new_connection.await;
     admin.exec(&["CONFIG", "SET", "maxmemory", "0"]).await?;
 
     assert!(fails_as(ErrorKind::Unavailable, acquired).contains("OOM"));
-    assert_eq!(renewed?, Renewed::ValidFor(LONG));
-    assert_eq!(released?, Released::Removed);
+    assert_eq!(answers?, (Renewed::ValidFor(LONG), Released::Removed));
     assert!(store.inspect(newcomer.name()).await?.is_free());
     Ok(())
 }

@@ -77,6 +77,14 @@ fn synced(setup: Setup) -> Target<Testbed> {
     )
 }
 
+/// A server with a command renamed away, as some proxies and hosts have it.
+fn without(command: &str) -> Target<Testbed> {
+    let testbed = Testbed::new(Setup::Redis).with_args(["--rename-command", command, "hidden"]);
+    with!(Target::new(format!("redis-without-{command}"), testbed).own_cases_only(), case:
+        access::a_lock_is_renewed_and_handed_over,
+    )
+}
+
 fn sentinel() -> Target<Testbed> {
     let target = with!(target(Setup::RedisSentinel), case:
         urls::the_wrong_topology_is_named,
@@ -110,6 +118,7 @@ fn main() -> ExitCode {
     .target(single_server(Setup::Valkey))
     .target(synced(Setup::Redis))
     .target(synced(Setup::Valkey))
+    .target(without("subscribe"))
     .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
     .target(sentinel())
     .target(cluster())
