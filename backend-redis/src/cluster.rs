@@ -1,13 +1,14 @@
-//! Asks a cluster for its slot map.
+//! Asks a cluster for its slot map, and reads its redirections.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::error::Error as _;
 use std::time::Duration;
 
 use distlock_core::{Error, Result};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use redis::{FromRedisValue, InfoDict, ParsingError, Value};
+use redis::{FromRedisValue, InfoDict, ParsingError, RedisError, Value};
 use tokio::time::{sleep, timeout};
 
 use crate::connection::{Address, Dialer};
@@ -45,6 +46,17 @@ pub(crate) async fn survey(
         }
     }
     Err(failure)
+}
+
+/// The node that an `ASK` names. It has the request's keys, though not yet their slot.
+pub(crate) fn redirection(error: &Error, asked: &Address) -> Option<Address> {
+    let answer = error.source()?.downcast_ref::<RedisError>()?;
+    let (address, _slot) = answer
+        .redirect_node()
+        .filter(|_| answer.code() == Some("ASK"))?;
+    let (host, port) = address.rsplit_once(':')?;
+    let host = if host.is_empty() { &asked.host } else { host };
+    Some(Address::new(host, port.parse().ok()?))
 }
 
 async fn ask(dialer: &Dialer, node: &Address) -> Result<Routes> {

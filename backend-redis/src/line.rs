@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Batcher, Carrier, Claim, Doorbell, Doorbells, Priority, Progress, Redial, async_trait,
+    Batcher, Carrier, Doorbell, Doorbells, Priority, Progress, Redial, async_trait,
 };
-use distlock_core::{Error, Result};
-use redis::{Cmd, FromRedisValue, Pipeline, Value};
+use distlock_core::{Error, ErrorKind, Result};
+use redis::{Cmd, FromRedisValue, Pipeline, Value, cmd};
 use uuid::Uuid;
 
 use crate::connection::{Address, Connection, query};
@@ -23,6 +23,9 @@ const MAX_BATCH: usize = 128;
 /// a dead connection.
 const REPLICA_WAIT_MILLIS: u32 = 300;
 
+/// What a primary answers once it has become a replica.
+const DEMOTED: [&str; 3] = ["READONLY", "LOADING", "MASTERDOWN"];
+
 pub(crate) struct Line(Batcher<Courier>);
 
 /// The script's answer to one request.
@@ -31,6 +34,8 @@ pub(crate) struct Reply {
     /// Whether as many replicas as the line asks for have what the request wrote.
     pub(crate) is_replicated: bool,
     pub(crate) connection: Arc<Connection>,
+    /// For a claim that queues. It was installed before the request left, so it misses nothing.
+    pub(crate) doorbell: Option<Doorbell>,
 }
 
 struct Courier {
@@ -62,17 +67,33 @@ impl Line {
         self.0.carrier().connection().await.map(drop)
     }
 
-    pub(crate) fn doorbell(&self, claim: &Claim) -> Doorbell {
-        self.0.carrier().doorbells.install(claim)
+    pub(crate) fn address(&self) -> &Address {
+        &self.0.carrier().address
     }
 
     pub(crate) async fn send(&self, request: Request) -> Result<Reply> {
-        self.0.submit(request).await?
+        let doorbell = match &request.verb {
+            Verb::Acquire(claim) if claim.queues() => {
+                Some(self.0.carrier().doorbells.install(claim))
+            }
+            _ => None,
+        };
+        let reply = self.0.submit(request).await??;
+        Ok(Reply { doorbell, ..reply })
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         let courier = self.0.carrier();
-        let exchange = async { query(&courier.connection().await?.driver, command).await };
+        let exchange = async {
+            let connection = courier.connection().await?;
+            query(&connection.driver, command)
+                .await
+                .inspect_err(|error| {
+                    if error.kind() == ErrorKind::Unavailable {
+                        courier.connection.discard(&connection);
+                    }
+                })
+        };
         courier.progress.track(exchange).await
     }
 
@@ -145,12 +166,12 @@ impl Courier {
                     Value::Array(items) => {
                         (call.into_iter().zip(items)).for_each(|(at, item)| values[at] = item);
                     }
-                    _ if has_code(&answer, "NOSCRIPT") && !has_loaded => {
+                    _ if has_code(&answer, &["NOSCRIPT"]) && !has_loaded => {
                         lacks_script = true;
                         calls.push(call);
                     }
-                    // One key that this user may not touch must not fail the others.
-                    _ if has_code(&answer, "NOPERM") && call.len() > 1 => {
+                    // One key that is forbidden, or is being moved, must not fail the others.
+                    _ if has_code(&answer, &["NOPERM", "TRYAGAIN"]) && call.len() > 1 => {
                         calls.extend(call.into_iter().map(|at| vec![at]));
                     }
                     _ => call.into_iter().for_each(|at| values[at] = answer.clone()),
@@ -161,16 +182,13 @@ impl Courier {
                 has_loaded = true;
             }
         }
-        if values.iter().any(|value| has_code(value, "READONLY")) {
-            // The address may lead to the new primary by now.
-            self.connection.discard(&connection);
-        }
         let reply = |value| match value {
             Value::ServerError(error) => Err(from_driver(error)),
             value => Ok(Reply {
                 value,
                 is_replicated,
                 connection: connection.clone(),
+                doorbell: None,
             }),
         };
         Ok(values.into_iter().map(reply).collect())
@@ -183,7 +201,11 @@ impl Courier {
         }
         let mut by_slot = BTreeMap::<_, Vec<_>>::new();
         for (at, request) in batch.iter().enumerate() {
-            by_slot.entry(request.keys.slot).or_default().push(at);
+            let alone = request.is_redirected.then_some(at);
+            by_slot
+                .entry((request.keys.slot, alone))
+                .or_default()
+                .push(at);
         }
         by_slot.into_values().collect()
     }
@@ -196,8 +218,13 @@ impl Courier {
         calls: &[Vec<usize>],
     ) -> Result<(Vec<Value>, bool)> {
         let mut pipeline = Pipeline::with_capacity(calls.len() + 1);
+        let mut positions = Vec::with_capacity(calls.len());
         for call in calls {
             let requests: Vec<_> = call.iter().map(|&at| &batch[at]).collect();
+            if requests[0].is_redirected {
+                pipeline.add_command(cmd("ASKING"));
+            }
+            positions.push(pipeline.len());
             pipeline.add_command(script::call(&self.options, &self.listener_id, &requests));
         }
         if self.min_replicas > 0 {
@@ -209,13 +236,20 @@ impl Courier {
             self.connection.discard(connection);
             from_driver(error)
         })?;
-        let is_replicated = match answers.drain(calls.len()..).next() {
+        if answers.iter().any(is_from_demoted_server) {
+            // The address may lead to the new primary by now.
+            self.connection.discard(connection);
+        }
+        let is_replicated = match answers.pop_if(|_| self.min_replicas > 0) {
             None => true,
             Some(Value::Int(replicas)) => replicas >= self.min_replicas.into(),
             Some(Value::ServerError(error)) => return Err(from_driver(error)),
             Some(_) => false,
         };
-        Ok((answers, is_replicated))
+        let answers = positions
+            .into_iter()
+            .map(|at| std::mem::take(&mut answers[at]));
+        Ok((answers.collect(), is_replicated))
     }
 }
 
@@ -231,6 +265,14 @@ impl Reply {
     }
 }
 
-fn has_code(value: &Value, code: &str) -> bool {
-    matches!(value, Value::ServerError(error) if error.code() == code)
+fn has_code(value: &Value, codes: &[&str]) -> bool {
+    matches!(value, Value::ServerError(error) if codes.contains(&error.code()))
+}
+
+/// The server refuses either the whole call, or each request's first write.
+fn is_from_demoted_server(answer: &Value) -> bool {
+    match answer {
+        Value::Array(items) => items.iter().any(|item| has_code(item, &DEMOTED)),
+        refusal => has_code(refusal, &DEMOTED),
+    }
 }

@@ -31,9 +31,11 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 pub(crate) struct Request {
     pub(crate) keys: Keys,
     pub(crate) verb: Verb,
+    /// Whether it follows an `ASK` to the node that is importing its slot.
+    pub(crate) is_redirected: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Verb {
     Acquire(Claim),
     Renew(Renewal),
@@ -45,7 +47,8 @@ pub(crate) fn load() -> Cmd {
     cmd("SCRIPT").arg("LOAD").arg(SOURCE).take()
 }
 
-/// One run of the script. On a cluster, the requests must all be in one slot.
+/// One run of the script. On a cluster, the requests must all be in one slot, and one that is
+/// redirected must be alone.
 pub(crate) fn call(options: &Options, listener_id: &str, requests: &[&Request]) -> Cmd {
     let layout = &options.layout;
     let (counter_slot, publish) = if options.is_cluster() {
@@ -54,10 +57,13 @@ pub(crate) fn call(options: &Options, listener_id: &str, requests: &[&Request]) 
         (0, "PUBLISH")
     };
     let mut call = Cmd::with_capacity(8 + 7 * requests.len(), 256 * (1 + requests.len()));
-    call.arg("EVALSHA")
-        .arg(SCRIPT.get_hash())
-        .arg(1 + 2 * requests.len())
-        .arg(layout.counter(counter_slot));
+    // An importing node refuses a call that declares several keys unless it has them all.
+    let declared_keys = match requests[0].is_redirected {
+        true => 1,
+        false => 1 + 2 * requests.len(),
+    };
+    call.arg("EVALSHA").arg(SCRIPT.get_hash());
+    call.arg(declared_keys).arg(layout.counter(counter_slot));
     for request in requests {
         call.arg(request.keys.lock()).arg(request.keys.helper());
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Doorbell, Grant, Page, Place, Release, Released, Renewal, Renewed,
-    Scope, StoreUrl, Wake, async_trait,
+    Acquired, Claim, ClaimId, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope,
+    StoreUrl, Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -18,7 +18,7 @@ use crate::line::Reply;
 use crate::options::Options;
 use crate::script::{Request, Verb};
 use crate::servers::{Servers, Traffic};
-use crate::{inspect, warnings};
+use crate::{cluster, inspect, warnings};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
 
@@ -59,15 +59,23 @@ impl RedisStore {
         Ok(Self { servers })
     }
 
-    fn request(&self, name: &Name, verb: Verb) -> Request {
-        let keys = self.servers.options().layout.keys(name);
-        Request { keys, verb }
-    }
-
     async fn send(&self, name: &Name, verb: Verb, traffic: Traffic) -> Result<Reply> {
-        let request = self.request(name, verb);
-        let line = self.servers.line_for(request.keys.slot, traffic)?;
-        self.servers.noting_outage(line.send(request).await)
+        let request = |is_redirected| Request {
+            keys: self.servers.options().layout.keys(name),
+            verb: verb.clone(),
+            is_redirected,
+        };
+        let first = request(false);
+        let line = self.servers.line_for(first.keys.slot, traffic)?;
+        let mut reply = line.send(first).await;
+        // An ASK is good for one request: only the slot's owner knows which keys have left it.
+        if let Err(error) = &reply
+            && let Some(importer) = cluster::redirection(error, line.address())
+        {
+            let line = self.servers.line_to(&importer, traffic);
+            reply = Box::pin(line.send(request(true))).await;
+        }
+        self.servers.noting_outage(reply)
     }
 
     async fn remove(&self, name: &Name, id: ClaimId, keep_for: Duration) -> Result<Released> {
@@ -80,7 +88,7 @@ impl RedisStore {
 
     /// A grant that does not count yet stays in the store, where it keeps its turn. The client asks
     /// again, or releases it on giving up. Undoing it from here could arrive after that next request.
-    fn standing(&self, claim: &Claim, reply: Reply, bell: Option<Doorbell>) -> Result<Acquired> {
+    fn standing(&self, claim: &Claim, reply: Reply) -> Result<Acquired> {
         let options = self.servers.options();
         let grace_left = reply.connection.grace_left();
         let (token, recheck_in) = match (&reply.value, grace_left) {
@@ -110,7 +118,7 @@ impl RedisStore {
         let validity = options.validity(claim.waiting_lease());
         let place = Place::new(Token::new(token), validity).recheck_in(recheck_in);
         let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
-        Ok(Acquired::Queued(match bell {
+        Ok(Acquired::Queued(match reply.doorbell {
             Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
             Some(bell) => place.woken_by(bell),
             None => place,
@@ -121,11 +129,9 @@ impl RedisStore {
 #[async_trait]
 impl DistLock for RedisStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        let request = self.request(claim.name(), Verb::Acquire(claim.clone()));
-        let line = self.servers.line_for(request.keys.slot, Traffic::Grants)?;
-        let bell = claim.queues().then(|| line.doorbell(claim));
-        let reply = line.send(request).await;
-        (self.servers).noting_outage(reply.and_then(|reply| self.standing(claim, reply, bell)))
+        let verb = Verb::Acquire(claim.clone());
+        let reply = self.send(claim.name(), verb, Traffic::Grants).await?;
+        self.servers.noting_outage(self.standing(claim, reply))
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {

@@ -7,7 +7,8 @@ end
 -- The answers are those of the full verbs, which take over if there is none; they are given the
 -- record, if the helper key is one.
 local function serve_alone(lock, helper, verb, id, ...)
-  if (verb == 'acquire' or verb == 'try') and call('EXISTS', lock, helper) == 0 then
+  -- An importing node refuses a command that names several keys unless it has them all.
+  if (verb == 'acquire' or verb == 'try') and not IS_REDIRECTED and call('EXISTS', lock, helper) == 0 then
     local terms, lease = ...
     local token = next_token(0)
     call('SET', helper, VERSION .. id .. ' ' .. digits(token) .. ' ' .. terms, 'PX', lease)

@@ -2,6 +2,13 @@
 
 local call, format = redis.call, string.format
 
+-- A request that follows an ASK declares only the counter, so its own keys lead ARGV.
+local IS_REDIRECTED = #KEYS == 1
+if IS_REDIRECTED then
+  KEYS[2] = table.remove(ARGV, 1)
+  KEYS[3] = table.remove(ARGV, 1)
+end
+
 local COUNTER = KEYS[1]
 local CHANNEL_PREFIX, LISTENER, REDISSON_PUBLISH = ARGV[1], ARGV[2], ARGV[3]
 

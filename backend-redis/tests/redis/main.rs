@@ -67,6 +67,7 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         durability::grants_wait_out_the_restart_grace,
         durability::a_full_server_still_renews_and_releases,
         durability::unsafe_settings_are_warned_of,
+        topology::a_client_dials_again_when_its_server_is_demoted,
     )
 }
 

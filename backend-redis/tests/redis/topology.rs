@@ -47,6 +47,40 @@ pub(crate) async fn a_client_leaves_a_deposed_primary(
     until("the first client is on the new primary", SOON, sees_it).await
 }
 
+/// Behind one name, as hosted servers have it, only a new connection can reach the new primary.
+pub(crate) async fn a_client_dials_again_when_its_server_is_demoted(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let admin = Admin::for_key(&testbed, "").await?;
+    let newcomer = claim("a", Mode::Exclusive, LONG)?;
+    // With stale data the answer is READONLY, and without it MASTERDOWN.
+    for serves_stale_data in ["no", "yes"] {
+        for min_replicas in [0, 1] {
+            let store = cx
+                .open(&format!("{}&min_replicas={min_replicas}", cx.url()))
+                .await?;
+            admin
+                .exec(&[
+                    "CONFIG",
+                    "SET",
+                    "replica-serve-stale-data",
+                    serves_stale_data,
+                ])
+                .await?;
+            admin.exec(&["REPLICAOF", "127.0.0.1", "1"]).await?;
+            let refused = store.acquire(&newcomer).await;
+            let dialed_again = store.acquire(&newcomer).await;
+            admin.exec(&["REPLICAOF", "NO", "ONE"]).await?;
+
+            fails_as(ErrorKind::Unavailable, refused);
+            let text = fails_as(ErrorKind::Unavailable, dialed_again);
+            assert!(text.ends_with("is a replica"), "{text}");
+        }
+    }
+    Ok(())
+}
+
 pub(crate) async fn a_frozen_node_stalls_no_other(
     cx: Context,
     testbed: Arc<Testbed>,
@@ -74,12 +108,22 @@ pub(crate) async fn a_hold_and_a_waiter_follow_their_slot(
     testbed: Arc<Testbed>,
 ) -> Result<()> {
     let (a, b) = (cx.client().await?, cx.client().await?);
-    let guard = a.lock("a").ttl(LONG).acquire().await?;
-    let waiter = queue_up(&b, "a").await?;
-    let (home, _, away) = two_shards(&testbed, cx.namespace(), "a").await?;
-    let (lock, nodes) = (key(cx.namespace(), "a"), endpoints(&testbed).await?);
+    let guard = a.lock("{a}").ttl(LONG).acquire().await?;
+    let waiter = queue_up(&b, "{a}").await?;
+    let (home, _, away) = two_shards(&testbed, cx.namespace(), "{a}").await?;
+    let (lock, nodes) = (key(cx.namespace(), "{a}"), endpoints(&testbed).await?);
 
-    move_slot(&lock, &nodes[home], &nodes[away]).await?;
+    let keys_are_moved = async {
+        // The slot's owner now answers ASK, for locks that have left it and for new ones.
+        guard.renew().await?;
+        let name = "{a}new";
+        let first = a.lock(name).ttl(LONG).acquire().await?;
+        assert!(b.lock(name).try_acquire().await?.is_none());
+        let second = queue_up(&b, name).await?;
+        first.release().await?;
+        Ok(timeout(SOON, second).await???.release().await?)
+    };
+    move_slot(&lock, &nodes[home], &nodes[away], keys_are_moved).await?;
     guard.renew().await?;
     assert!(!waiter.is_finished());
     let token = guard.token();
@@ -94,7 +138,7 @@ pub(crate) async fn a_hold_and_a_waiter_follow_their_slot(
         Ok(epoch(&home_node).await? == epoch(&away_node).await?)
     })
     .await?;
-    move_slot(&lock, &nodes[away], &nodes[home]).await?;
+    move_slot(&lock, &nodes[away], &nodes[home], async { Ok(()) }).await?;
     Ok(next.release().await?)
 }
 
@@ -103,8 +147,14 @@ async fn epoch(node: &Admin) -> Result<Option<u64>> {
     Ok(info.get("cluster_current_epoch"))
 }
 
-/// Moves the key's slot from one primary to another, as resharding does.
-async fn move_slot(key: &str, from: &Endpoint, to: &Endpoint) -> Result<()> {
+/// Moves the key's slot from one primary to another, as resharding does. `midway` runs once the
+/// keys have moved, and before the slot does.
+async fn move_slot(
+    key: &str,
+    from: &Endpoint,
+    to: &Endpoint,
+    midway: impl Future<Output = Result<()>>,
+) -> Result<()> {
     let (source, target) = (Admin::at(from).await?, Admin::at(to).await?);
     let slot = (source.run::<u16>(&["CLUSTER", "KEYSLOT", key]).await?).to_string();
     let source_id: String = source.run(&["CLUSTER", "MYID"]).await?;
@@ -122,9 +172,11 @@ async fn move_slot(key: &str, from: &Endpoint, to: &Endpoint) -> Result<()> {
     migrate.extend(["AUTH2", &user, &password, "KEYS"]);
     migrate.extend(keys.iter().map(String::as_str));
     source.exec(&migrate).await?;
+    let outcome = midway.await;
 
     target.exec(&set_slot("NODE", &target_id)).await?;
-    source.exec(&set_slot("NODE", &target_id)).await
+    source.exec(&set_slot("NODE", &target_id)).await?;
+    outcome
 }
 
 /// The node that has the lock, a name that another node has, and that node.
@@ -133,7 +185,7 @@ async fn two_shards(
     namespace: &str,
     name: &str,
 ) -> Result<(usize, String, usize)> {
-    let (home, mut other) = (testbed.leader(namespace, name).await?, name.to_owned());
+    let (home, mut other) = (testbed.leader(namespace, name).await?, String::new());
     loop {
         other.push('x');
         match testbed.leader(namespace, &other).await? {
