@@ -8,7 +8,7 @@ use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
 use tokio::time::timeout;
 
-use crate::kit::{Admin, LONG, SOON, claim, fails_as, granted, key, queue_up};
+use crate::kit::{Admin, LONG, PAGE, SOON, claim, fails_as, granted, key, queue_up};
 
 /// Makes a user with these rules, and returns its URL for the case's namespace.
 async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String> {
@@ -16,6 +16,21 @@ async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String
     let command = [&["ACL", "SETUSER", user, "on", ">secret"], rules].concat();
     admin.exec(&command).await?;
     Ok(cx.url().replace("://", &format!("://{user}:secret@")))
+}
+
+/// Some commands run only in corners that no tour of the documented rights is sure to reach.
+pub(crate) fn every_command_of_the_script_is_among_the_documented_rights() -> Result<()> {
+    let rights: Vec<_> = PAGE.split([' ', '\n', '`']).collect();
+    let mut commands = Vec::new();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lua"))? {
+        let source = std::fs::read_to_string(file?.path())?;
+        let calls = source.split("call('").skip(1);
+        commands.extend(calls.filter_map(|call| Some(call.split_once('\'')?.0.to_lowercase())));
+    }
+    assert!(!commands.is_empty());
+    commands.retain(|command| !rights.contains(&&*format!("+{command}")));
+    assert_eq!(commands, [""; 0]);
+    Ok(())
 }
 
 pub(crate) async fn a_forbidden_name_fails_only_its_own_request(

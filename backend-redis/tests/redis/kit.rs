@@ -20,6 +20,9 @@ pub(crate) const SOON: Duration = Duration::from_secs(6);
 /// Time for a failover.
 pub(crate) const FAILOVER: Duration = Duration::from_secs(30);
 
+/// The store's page, from which the cases take their rights.
+pub(crate) const PAGE: &str = include_str!("../../../docs/stores/redis.md");
+
 /// A plain connection to one server, with every right.
 #[derive(Clone)]
 pub(crate) struct Admin {

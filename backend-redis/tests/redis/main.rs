@@ -115,6 +115,10 @@ fn main() -> ExitCode {
         "urls::bad_ones_name_the_cause",
         urls::bad_ones_name_the_cause,
     )
+    .test(
+        "access::every_command_of_the_script_is_among_the_documented_rights",
+        access::every_command_of_the_script_is_among_the_documented_rights,
+    )
     .target(single_server(Setup::Redis))
     .target(single_server(Setup::Valkey))
     .target(synced(Setup::Redis))

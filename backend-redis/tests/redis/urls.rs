@@ -10,7 +10,7 @@ use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
 use tokio::net::{TcpStream, UnixListener};
 
-use crate::kit::{Admin, endpoints, fails_as};
+use crate::kit::{Admin, PAGE, endpoints, fails_as};
 
 pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -109,8 +109,11 @@ pub(crate) async fn sentinels_have_their_own_login(
     cx: Context,
     testbed: Arc<Testbed>,
 ) -> Result<()> {
-    // These are the documented rights.
-    let rights = "+sentinel|master +sentinel|get-master-addr-by-name +subscribe &+switch-master";
+    let row = PAGE
+        .lines()
+        .find(|row| row.starts_with("| The sentinels' login"));
+    let rights = row.and_then(|row| row.split('`').nth(1));
+    let rights = rights.expect("the page has them").replace(r"\|", "|");
     let add_user = format!("ACL SETUSER asker on >hunter2 {rights}");
     for sentinel in endpoints(&testbed).await? {
         let words: Vec<_> = add_user.split(' ').collect();

@@ -1,9 +1,8 @@
 //! What the hooks must know of how the backend stores locks.
 
-const COMMANDS: &str = "+evalsha +script|load +subscribe +ping +time +exists +type +get +mget +set \
-    +del +pexpire +pexpiretime +hset +hexists +hdel +hlen +hgetall +zadd +zrem +zrange +publish +scan \
-    +info +select";
-const CLUSTER_COMMANDS: &str = "+cluster|slots +cluster|info";
+use anyhow::{Context, Result};
+
+const PAGE: &str = include_str!("../../../../docs/stores/redis.md");
 
 /// A lock's own key. Its helper key ends with the same bytes.
 pub(super) fn key(namespace: &str, name: &str) -> String {
@@ -15,9 +14,25 @@ pub(super) fn namespace_pattern(namespace: &str) -> String {
     format!("*{}", key(namespace, "?*"))
 }
 
-/// The documented ACL rules.
-pub(super) fn rights(namespace: &str, on_cluster: bool) -> String {
-    let keys = key(namespace, "*");
-    let more = if on_cluster { CLUSTER_COMMANDS } else { "" };
-    format!("~{keys} ~\x01{{????}}{keys} &distlock:{keys} {COMMANDS} {more}")
+/// The ACL rules that the store's page gives, as `redis-cli` would read them.
+pub(super) fn rights(namespace: &str, on_cluster: bool) -> Result<String> {
+    let mut rules = between("ACL SETUSER locks on >PASSWORD", "```")?.to_owned();
+    if on_cluster {
+        rules += between("| A cluster | `", "`")?;
+    }
+    Ok(rules
+        .replace('"', "")
+        .replace(r"\|", "|")
+        .replace(r"\x01", "\x01")
+        .replace(r"\x1f", "\x1f")
+        .replace("billing", namespace))
+}
+
+fn between(start: &str, end: &str) -> Result<&'static str> {
+    let text = PAGE
+        .split_once(start)
+        .and_then(|(_, rest)| rest.split_once(end));
+    Ok(text
+        .with_context(|| format!("the Redis page lacks {start:?}"))?
+        .0)
 }

@@ -286,7 +286,7 @@ impl Store for Redis {
 
     async fn least_rights(&self, namespace: &str) -> Result<Address> {
         let user = new_user();
-        let rights = layout::rights(namespace, self.setup == Setup::RedisCluster);
+        let rights = layout::rights(namespace, self.setup == Setup::RedisCluster)?;
         let command = format!("ACL SETUSER {user} on >{PASSWORD} {rights}");
         self.on_every_server(&command.split_ascii_whitespace().collect::<Vec<_>>())
             .await?;
