@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::connection::{Address, Connection, query};
 use crate::error::from_driver;
 use crate::options::Options;
-use crate::script::{self, Request, Verb};
+use crate::script::{self, Eval, Request, Verb};
 
 /// With two batches under way, the server works on one while the client prepares the other.
 const LANES: usize = 2;
@@ -157,9 +157,10 @@ impl Courier {
         let mut values = vec![Value::Nil; batch.len()];
         let mut calls = self.group(batch);
         let (mut is_replicated, mut has_loaded) = (false, false);
+        let mut eval = Eval::ByHash;
         while !calls.is_empty() {
             let answers;
-            (answers, is_replicated) = self.exchange(&connection, batch, &calls).await?;
+            (answers, is_replicated) = self.exchange(&connection, batch, &calls, eval).await?;
             let mut lacks_script = false;
             for (call, answer) in std::mem::take(&mut calls).into_iter().zip(answers) {
                 match answer {
@@ -178,7 +179,13 @@ impl Courier {
                 }
             }
             if lacks_script {
-                query::<()>(&connection.driver, &script::load()).await?;
+                // Some servers hide SCRIPT, and some users may run it but not EVAL.
+                if query::<()>(&connection.driver, &script::load())
+                    .await
+                    .is_err()
+                {
+                    eval = Eval::BySource;
+                }
                 has_loaded = true;
             }
         }
@@ -216,6 +223,7 @@ impl Courier {
         connection: &Arc<Connection>,
         batch: &[Request],
         calls: &[Vec<usize>],
+        eval: Eval,
     ) -> Result<(Vec<Value>, bool)> {
         let mut pipeline = Pipeline::with_capacity(calls.len() + 1);
         let mut positions = Vec::with_capacity(calls.len());
@@ -225,7 +233,12 @@ impl Courier {
                 pipeline.add_command(cmd("ASKING"));
             }
             positions.push(pipeline.len());
-            pipeline.add_command(script::call(&self.options, &self.listener_id, &requests));
+            pipeline.add_command(script::call(
+                eval,
+                &self.options,
+                &self.listener_id,
+                &requests,
+            ));
         }
         if self.min_replicas > 0 {
             (pipeline.cmd("WAIT").arg(self.min_replicas)).arg(REPLICA_WAIT_MILLIS);

@@ -43,13 +43,21 @@ pub(crate) enum Verb {
     Inspect,
 }
 
+/// How a call names the script.
+#[derive(Clone, Copy)]
+pub(crate) enum Eval {
+    ByHash,
+    /// The server then caches it, as after `SCRIPT LOAD`.
+    BySource,
+}
+
 pub(crate) fn load() -> Cmd {
     cmd("SCRIPT").arg("LOAD").arg(SOURCE).take()
 }
 
 /// One run of the script. On a cluster, the requests must all be in one slot, and one that is
 /// redirected must be alone.
-pub(crate) fn call(options: &Options, listener_id: &str, requests: &[&Request]) -> Cmd {
+pub(crate) fn call(eval: Eval, options: &Options, listener_id: &str, requests: &[&Request]) -> Cmd {
     let layout = &options.layout;
     let (counter_slot, publish) = if options.is_cluster() {
         (requests[0].keys.slot, "SPUBLISH")
@@ -62,7 +70,10 @@ pub(crate) fn call(options: &Options, listener_id: &str, requests: &[&Request]) 
         true => 1,
         false => 1 + 2 * requests.len(),
     };
-    call.arg("EVALSHA").arg(SCRIPT.get_hash());
+    match eval {
+        Eval::ByHash => call.arg("EVALSHA").arg(SCRIPT.get_hash()),
+        Eval::BySource => call.arg("EVAL").arg(SOURCE),
+    };
     call.arg(declared_keys).arg(layout.counter(counter_slot));
     for request in requests {
         call.arg(request.keys.lock()).arg(request.keys.helper());

@@ -123,6 +123,7 @@ fn main() -> ExitCode {
     .target(single_server(Setup::Valkey))
     .target(synced(Setup::Redis))
     .target(synced(Setup::Valkey))
+    .target(without("script"))
     .target(without("subscribe"))
     .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
     .target(sentinel())
