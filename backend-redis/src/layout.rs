@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use distlock_core::Name;
+use uuid::Uuid;
 
 const SLOTS: usize = 16384;
 
@@ -97,6 +98,13 @@ impl Keys {
     pub(crate) fn helper(&self) -> &str {
         &self.helper
     }
+}
+
+/// Whether a field is `<uuid>:<number>`. Redisson's number is a thread's id, which can be negative.
+pub(crate) fn is_holder_id(field: &str) -> bool {
+    field.split_once(':').is_some_and(|(process, number)| {
+        process.parse::<Uuid>().is_ok() && number.parse::<i128>().is_ok()
+    })
 }
 
 /// Where Redisson announces that it has released a lock.

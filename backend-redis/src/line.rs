@@ -125,7 +125,7 @@ impl Carrier for Courier {
     fn priority(&self, request: &Request) -> Priority {
         match request.verb {
             Verb::Renew(_) => Priority::Renewal,
-            Verb::Release { .. } => Priority::Release,
+            Verb::Release { .. } | Verb::Evict(_) => Priority::Release,
             Verb::Acquire(_) | Verb::Inspect => Priority::Other,
         }
     }

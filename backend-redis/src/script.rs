@@ -39,7 +39,12 @@ pub(crate) struct Request {
 pub(crate) enum Verb {
     Acquire(Claim),
     Renew(Renewal),
-    Release { id: ClaimId, keep_for: Duration },
+    Release {
+        id: ClaimId,
+        keep_for: Duration,
+    },
+    /// A release by the text of an id, which may be Redisson's.
+    Evict(String),
     Inspect,
 }
 
@@ -110,6 +115,7 @@ impl Verb {
                 call.arg("release").write_arg_fmt(id);
                 call.arg(millis(*keep_for));
             }
+            Self::Evict(id) => _ = call.arg("release").arg(id).arg(0),
             Self::Inspect => _ = call.arg("inspect"),
         }
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, Wake, async_trait,
+    Acquired, Claim, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope, StoreUrl,
+    Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -18,7 +18,7 @@ use crate::line::Reply;
 use crate::options::Options;
 use crate::script::{Request, Verb};
 use crate::servers::{Servers, Traffic};
-use crate::{cluster, inspect, warnings};
+use crate::{cluster, inspect, layout, warnings};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
 
@@ -78,8 +78,8 @@ impl RedisStore {
         self.servers.noting_outage(reply)
     }
 
-    async fn remove(&self, name: &Name, id: ClaimId, keep_for: Duration) -> Result<Released> {
-        let reply = self.send(name, Verb::Release { id, keep_for }, Traffic::Other);
+    async fn remove(&self, name: &Name, verb: Verb) -> Result<Released> {
+        let reply = self.send(name, verb, Traffic::Other);
         Ok(match reply.await?.parse()? {
             true => Released::Removed,
             false => Released::Gone,
@@ -146,8 +146,9 @@ impl DistLock for RedisStore {
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
-        let claim = &release.claim;
-        (self.remove(claim.name(), claim.id(), release.keep_for)).await
+        let (id, keep_for) = (release.claim.id(), release.keep_for);
+        self.remove(release.claim.name(), Verb::Release { id, keep_for })
+            .await
     }
 
     fn limits(&self) -> Limits {
@@ -177,10 +178,10 @@ impl DistLock for RedisStore {
     }
 
     async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
-        // Redisson's ids have this form too. The fields of a hash that is no lock are left alone.
-        match claim_id.parse() {
-            Ok(id) => self.remove(name, id, Duration::ZERO).await,
-            Err(_) => Ok(Released::Gone),
+        // The fields of a hash that is no lock are left alone.
+        match layout::is_holder_id(claim_id) {
+            true => self.remove(name, Verb::Evict(claim_id.to_owned())).await,
+            false => Ok(Released::Gone),
         }
     }
 

@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::kit::{Admin, LONG, SOON, queue_up, until};
 
-const THREAD: &str = "0b5e8c1e-6f0a-4c57-9d55-3a1f2e7c9b40:17";
+/// Asynchronous callers choose their own thread ids, often at random, so many are negative.
+const THREAD: &str = "0b5e8c1e-6f0a-4c57-9d55-3a1f2e7c9b40:-17";
 
 const LOCK_IF_FREE: &str = "if redis.call('EXISTS', KEYS[1]) == 1 then return 0 end \
     redis.call('HINCRBY', KEYS[1], ARGV[1], 1) \
