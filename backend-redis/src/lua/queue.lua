@@ -102,6 +102,7 @@ local function open(lock, helper, sole)
     earliest = first(helper, BY_DEADLINE)
   end
   queue.holder = earliest and decode(last(helper, HOLDERS))
+  queue.old_expiry = queue.holder and queue.holder.deadline or math.huge
   while was_erased(queue, queue.holder) do
     remove(queue, queue.holder)
     queue.holder = decode(last(helper, HOLDERS))
@@ -158,7 +159,8 @@ local function close(queue)
     if waiter then
       tell(waiter, waiter.id)
     end
-    if lingering or queue.holders == 0 then
+    -- Redisson's waiters sleep until the expiry that they last saw.
+    if queue.holders == 0 or longest and key_of(longest) < queue.old_expiry then
       wake_redisson(queue.lock)
     end
   end

@@ -42,6 +42,7 @@ fn target_with_neighbours(setup: Setup) -> Target<Testbed> {
         redisson::its_release_wakes_our_waiter,
         redisson::its_expiry_lets_our_waiter_in,
         redisson::our_release_wakes_its_waiters,
+        redisson::its_waiters_hear_of_an_earlier_expiry,
         redisson::its_holder_is_shown_and_can_be_evicted,
         redisson::the_fields_of_its_read_write_lock_still_expire,
     )

@@ -154,6 +154,28 @@ pub(crate) async fn our_release_wakes_its_waiters(
     Ok(())
 }
 
+/// Its waiters sleep until the expiry that they last saw, and a holder that dies tells nobody.
+pub(crate) async fn its_waiters_hear_of_an_earlier_expiry(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let [handed_over, shared] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
+    let lock = handed_over.ours.lock(&handed_over.name);
+    let long = lock.ttl(10 * LONG).acquire().await?;
+    let waiter = queue_up(&handed_over.ours, &handed_over.name).await?;
+    let message = handed_over.listen().await?;
+    long.release().await?;
+    assert!(timeout(SOON, message).await?.is_some());
+    assert!(timeout(SOON, waiter).await???.is_held());
+
+    let reader = |lease| shared.ours.lock(&shared.name).shared().ttl(lease).acquire();
+    let (long, _short) = (reader(10 * LONG).await?, reader(LONG).await?);
+    let message = shared.listen().await?;
+    long.release().await?;
+    assert!(timeout(SOON, message).await?.is_some());
+    Ok(())
+}
+
 pub(crate) async fn its_holder_is_shown_and_can_be_evicted(
     cx: Context,
     testbed: Arc<Testbed>,
