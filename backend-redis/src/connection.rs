@@ -14,7 +14,7 @@ use redis::{
 };
 use rustls::crypto::{CryptoProvider, ring};
 
-use crate::error::{from_driver, too_old};
+use crate::error::{from_driver, from_plain_dial, too_old};
 use crate::options::Options;
 use crate::wake::{Inbox, Listener};
 
@@ -68,6 +68,10 @@ impl Dialer {
         Self(server.set_redis_settings(login.set_protocol(ProtocolVersion::RESP3)))
     }
 
+    pub(crate) fn skips_verification(&self) -> bool {
+        matches!(self.0.addr(), ConnectionAddr::TcpTls { insecure: true, .. })
+    }
+
     /// Has no time limits of its own: callers set them.
     pub(crate) async fn dial(
         &self,
@@ -86,7 +90,10 @@ impl Dialer {
             .set_push_sender(pushes);
         let client = redis::Client::open(self.0.clone().set_addr(target)).map_err(from_driver)?;
         let dialing = client.get_multiplexed_async_connection_with_config(&config);
-        dialing.await.map_err(from_driver)
+        dialing.await.map_err(|error| match self.0.addr() {
+            ConnectionAddr::Tcp(..) => from_plain_dial(error, address),
+            _ => from_driver(error),
+        })
     }
 }
 
@@ -150,6 +157,12 @@ async fn check_server(
 ) -> Result<()> {
     let hello: HashMap<String, Value> = query(driver, cmd("HELLO").arg(3)).await?;
     let field = |name| (hello.get(name)).and_then(|value| String::from_redis_value_ref(value).ok());
+    // It gives a version of Redis too, but its Lua is another.
+    if hello.contains_key("dragonfly_version") {
+        return Err(Error::unsupported(format!(
+            "{address} is Dragonfly, which distlock does not support; use Redis 7 or later, or Valkey"
+        )));
+    }
     let major = field("version").and_then(|version| version.split('.').next()?.parse::<u32>().ok());
     if major.is_some_and(|major| major < 7) {
         return Err(too_old());

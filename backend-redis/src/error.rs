@@ -1,6 +1,7 @@
 //! The driver's errors, as distlock's.
 
 use std::error::Error as StdError;
+use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 
@@ -36,8 +37,16 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
             return Error::invalid(message).with_source(error);
         }
         (_, DriverKind::RESP3NotSupported) => return too_old(),
-        (Some("NOAUTH" | "WRONGPASS" | "NOPERM" | "DENIED"), _)
-        | (_, DriverKind::AuthenticationFailed) => ErrorKind::Denied,
+        // In `redis://PASSWORD@host` the password is read as a user, so no user is named here.
+        (Some("NOAUTH"), _) => {
+            return Error::denied(
+                "Redis needs a password and the URL has none; it goes after a colon, as in \
+                 redis://:PASSWORD@host, or for sentinels in sentinel_password=",
+            );
+        }
+        (Some("WRONGPASS" | "NOPERM" | "DENIED"), _) | (_, DriverKind::AuthenticationFailed) => {
+            ErrorKind::Denied
+        }
         (Some("LAYOUT" | "NOPROTO"), _) | (_, DriverKind::UnexpectedReturnType) => {
             ErrorKind::Unsupported
         }
@@ -49,6 +58,18 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
             .map_or(ErrorKind::Unavailable, |&(_, kind)| kind),
     };
     Error::new(kind, format!("Redis: {text}")).with_source(error)
+}
+
+/// A port that expects TLS hangs up on plain text, or answers with an alert that is not RESP.
+pub(crate) fn from_plain_dial(error: RedisError, address: impl Display) -> Error {
+    let hung_up = error.is_connection_dropped() && !error.is_connection_refusal();
+    if hung_up || error.kind() == DriverKind::Parse {
+        return Error::unavailable(format!(
+            "{address} took the connection but did not answer as Redis does; \
+             if it expects TLS, use rediss://"
+        ));
+    }
+    from_driver(error)
 }
 
 pub(crate) fn too_old() -> Error {

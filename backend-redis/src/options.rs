@@ -204,6 +204,11 @@ fn with_certificates(server: ConnectionInfo, url: &StoreUrl) -> Result<Connectio
         (None, None) => None,
         _ => return Err(Error::invalid("tls_cert and tls_key go together")),
     };
+    if url.fragment().is_some() && url.option::<PathBuf>("tls_ca")?.is_some() {
+        return Err(Error::invalid(
+            "with #insecure nothing is verified against tls_ca; leave one of them out",
+        ));
+    }
     let certificates = TlsCertificates {
         client_tls,
         root_cert: read_pem(url, "tls_ca")?,

@@ -39,6 +39,13 @@ pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
 
 fn of_url(options: &Options) -> Vec<String> {
     let mut warnings = Vec::new();
+    if options.dialer.skips_verification() {
+        warnings.push(
+            "With #insecure, the server's certificate is not verified, so anyone on the network \
+             path can pose as the server and read the password; use tls_ca= if you can."
+                .to_owned(),
+        );
+    }
     if options.layout.is_shared_with_redisson() {
         warnings.push(
             "Without a namespace, a lock's name is a key among your other keys, and data written \

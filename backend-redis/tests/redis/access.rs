@@ -88,7 +88,17 @@ pub(crate) async fn certificates_are_verified_both_ways(
     assert!(fails_as(ErrorKind::Denied, untrusted).contains("certificate"));
     // The server's refusal comes after the handshake, and the reset that follows can overtake it.
     assert!(cx.open(&without(&["tls_cert", "tls_key"])).await.is_err());
-    cx.open(&without(&[])).await.map(drop)
+    let verified = cx.open(&without(&[])).await?;
+    assert!(!verified.warnings().await?.concat().contains("#insecure"));
+
+    let unverified = cx.open(&(without(&["tls_ca"]) + "#insecure")).await?;
+    granted(
+        unverified
+            .acquire(&claim("a", Mode::Exclusive, LONG)?)
+            .await?,
+    )?;
+    assert!(unverified.warnings().await?.concat().contains("#insecure"));
+    Ok(())
 }
 
 pub(crate) async fn a_lock_is_renewed_and_handed_over(cx: Context, _: Arc<Testbed>) -> Result<()> {

@@ -60,6 +60,7 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         layout::tokens_rise_while_the_clock_is_behind,
         redisson::its_channel_is_left_when_nobody_waits,
         urls::the_path_picks_the_database,
+        urls::dragonfly_is_refused_by_name,
         urls::the_drivers_client_and_a_socket_reach_the_same_locks,
         urls::the_wrong_topology_is_named,
     );
@@ -126,7 +127,10 @@ fn main() -> ExitCode {
     .target(synced(Setup::Valkey))
     .target(without("script"))
     .target(without("subscribe"))
-    .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
+    .target(with!(target(Setup::RedisTls), case:
+        access::certificates_are_verified_both_ways,
+        urls::a_missing_s_or_colon_is_named,
+    ))
     .target(sentinel())
     .target(cluster())
     .run()

@@ -8,7 +8,8 @@ use distlock_core::backend::Scope;
 use distlock_core::{Client, ErrorKind};
 use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
-use tokio::net::{TcpStream, UnixListener};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 
 use crate::kit::{Admin, PAGE, endpoints, fails_as};
 
@@ -30,6 +31,8 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("redis", "?restart_grace=infinity", "at most 30 days"),
         ("redis", "?restart_grace=5ms", "at least 100 ms"),
         ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
+        ("rediss", "?tls_ca=Cargo.toml#insecure", "leave one"),
+        ("rediss", "#unsafe", "only #insecure"),
         ("rediss", "?tls_key=Cargo.toml", "go together"),
         (
             "rediss",
@@ -131,5 +134,45 @@ pub(crate) async fn sentinels_have_their_own_login(
 
     let other_service = cx.url().replacen('?', "-not?", 1);
     fails_as(ErrorKind::Invalid, cx.open(&other_service).await);
+    Ok(())
+}
+
+/// On a server that wants TLS and a login.
+pub(crate) async fn a_missing_s_or_colon_is_named(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let endpoint = &endpoints(&testbed).await?[0];
+    let (user, password) = endpoint.user().zip(endpoint.password()).expect("a login");
+    let plain = endpoint.expose_url().replace("rediss://", "redis://");
+    let no_colon = cx.url().replace(&format!("//{user}:"), "//");
+    for (url, kind, remedy) in [
+        (plain, ErrorKind::Unavailable, "use rediss://"),
+        (no_colon, ErrorKind::Denied, "redis://:PASSWORD@host"),
+    ] {
+        let error = RedisStore::connect(&url.parse()?).await.expect_err(remedy);
+        assert!(!format!("{error:?}").contains(&password), "{error:?}");
+        assert!(fails_as(kind, Err::<(), _>(error)).contains(remedy));
+    }
+    Ok(())
+}
+
+/// The testbed has no Dragonfly, so a stand-in gives its greeting to every command.
+pub(crate) async fn dragonfly_is_refused_by_name(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    const HELLO: &[u8] =
+        b"%3\r\n+server\r\n+redis\r\n+version\r\n+7.4.0\r\n+dragonfly_version\r\n+df-v1.30.0\r\n";
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let url = format!("redis://{}", listener.local_addr()?);
+    tokio::spawn(async move {
+        let (requests, mut replies) = listener.accept().await?.0.into_split();
+        let mut lines = BufReader::new(requests).lines();
+        while let Some(line) = lines.next_line().await? {
+            if line.starts_with('*') {
+                replies.write_all(HELLO).await?;
+            }
+        }
+        anyhow::Ok(())
+    });
+    assert!(fails_as(ErrorKind::Unsupported, cx.open(&url).await).contains("Dragonfly"));
     Ok(())
 }
