@@ -124,8 +124,8 @@ local function has_room(queue, mode)
 end
 
 -- A waiter that is not told gets in at its next refresh, so a failure must not fail the request.
-local function tell(waiter, message)
-  redis.pcall('PUBLISH', CHANNEL_PREFIX .. waiter.state, message)
+local function tell(listener, message)
+  redis.pcall('PUBLISH', CHANNEL_PREFIX .. listener, message)
 end
 
 -- Hands the lock to those whose turn it is. They keep their deadlines, so the dead gain no time.
@@ -135,10 +135,12 @@ local function admit(queue)
     if not waiter or not has_room(queue, waiter.mode) then
       return
     end
-    tell(waiter, waiter.id .. ' ' .. digits(waiter.token))
+    local listener = waiter.state
     remove(queue, waiter)
     waiter.state = HOLDS
     add(queue, waiter)
+    -- Last, because a node that is giving up the slot refuses to create the hash anew.
+    tell(listener, waiter.id .. ' ' .. digits(waiter.token))
   end
 end
 
@@ -157,7 +159,7 @@ local function close(queue)
     local lingering = first(queue.helper, RELEASED)
     local waiter = lingering and decode(first(queue.helper, WAITERS))
     if waiter then
-      tell(waiter, waiter.id)
+      tell(waiter.state, waiter.id)
     end
     -- Redisson's waiters sleep until the expiry that they last saw.
     if queue.holders == 0 or longest and key_of(longest) < queue.old_expiry then

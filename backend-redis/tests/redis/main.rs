@@ -105,6 +105,7 @@ fn cluster() -> Target<Testbed> {
     );
     with!(target, disturbing_case:
         topology::a_hold_and_a_waiter_follow_their_slot,
+        topology::a_hand_off_that_fails_midway_is_not_announced,
         topology::a_frozen_node_stalls_no_other,
     )
 }

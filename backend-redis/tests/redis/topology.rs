@@ -1,10 +1,11 @@
 //! Finding the right server, and noticing when it has changed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use distlock_conformance::{Context, Fault};
-use distlock_core::backend::{Endpoint, Renewal, Renewed};
+use distlock_core::backend::{Endpoint, Release, Renewal, Renewed};
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
 use tokio::time::timeout;
@@ -140,6 +141,44 @@ pub(crate) async fn a_hold_and_a_waiter_follow_their_slot(
     .await?;
     move_slot(&lock, &nodes[away], &nodes[home], async { Ok(()) }).await?;
     Ok(next.release().await?)
+}
+
+/// A node that is giving up a slot stops a script at the first key that is missing.
+pub(crate) async fn a_hand_off_that_fails_midway_is_not_announced(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    const NAME: &str = "{aaab}";
+    let (client, store) = (cx.client().await?, cx.store().await?);
+    let holder = claim(NAME, Mode::Exclusive, LONG)?;
+    granted(store.acquire(&holder).await?)?;
+    let waiter = queue_up(&client, NAME).await?;
+    let (home, _, away) = two_shards(&testbed, cx.namespace(), NAME).await?;
+    let nodes = endpoints(&testbed).await?;
+    let (source, target) = (
+        Admin::at(&nodes[home]).await?,
+        Admin::at(&nodes[away]).await?,
+    );
+    // The script starts only if all its keys exist, and the counter does so just after a claim.
+    let counter = format!("\x01{NAME}{}", key(cx.namespace(), ""));
+    source.exec(&["SET", &counter, "1", "EX", "60"]).await?;
+
+    let slot = (source.run::<u16>(&["CLUSTER", "KEYSLOT", NAME]).await?).to_string();
+    let target_id: String = target.run(&["CLUSTER", "MYID"]).await?;
+    source
+        .exec(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &target_id])
+        .await?;
+    let released = store.release(&Release::new(holder, Duration::ZERO)).await;
+    source
+        .exec(&["CLUSTER", "SETSLOT", &slot, "STABLE"])
+        .await?;
+
+    fails_as(ErrorKind::Unavailable, released);
+    if let Ok(guard) = timeout(cx.slack(), waiter).await {
+        let _guard = guard??;
+        assert!(!client.status(NAME).await?.holders.is_empty());
+    }
+    Ok(())
 }
 
 async fn epoch(node: &Admin) -> Result<Option<u64>> {
