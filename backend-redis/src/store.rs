@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Doorbell, Grant, Page, Place, Release, Released, Renewal, Renewed,
-    Scope, StoreUrl, Wake, async_trait,
+    Acquired, Claim, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope, StoreUrl,
+    Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -18,7 +18,7 @@ use crate::line::Reply;
 use crate::options::Options;
 use crate::script::{Request, Verb};
 use crate::servers::{Servers, Traffic};
-use crate::{inspect, warnings};
+use crate::{cluster, inspect, layout, warnings};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
 
@@ -59,19 +59,27 @@ impl RedisStore {
         Ok(Self { servers })
     }
 
-    fn request(&self, name: &Name, verb: Verb) -> Request {
-        let keys = self.servers.options().layout.keys(name);
-        Request { keys, verb }
-    }
-
     async fn send(&self, name: &Name, verb: Verb, traffic: Traffic) -> Result<Reply> {
-        let request = self.request(name, verb);
-        let line = self.servers.line_for(request.keys.slot, traffic)?;
-        self.servers.noting_outage(line.send(request).await)
+        let request = |is_redirected| Request {
+            keys: self.servers.options().layout.keys(name),
+            verb: verb.clone(),
+            is_redirected,
+        };
+        let first = request(false);
+        let line = self.servers.line_for(first.keys.slot, traffic)?;
+        let mut reply = line.send(first).await;
+        // An ASK is good for one request: only the slot's owner knows which keys have left it.
+        if let Err(error) = &reply
+            && let Some(importer) = cluster::redirection(error, line.address())
+        {
+            let line = self.servers.line_to(&importer, traffic);
+            reply = Box::pin(line.send(request(true))).await;
+        }
+        self.servers.noting_outage(reply)
     }
 
-    async fn remove(&self, name: &Name, id: ClaimId, keep_for: Duration) -> Result<Released> {
-        let reply = self.send(name, Verb::Release { id, keep_for }, Traffic::Other);
+    async fn remove(&self, name: &Name, verb: Verb) -> Result<Released> {
+        let reply = self.send(name, verb, Traffic::Other);
         Ok(match reply.await?.parse()? {
             true => Released::Removed,
             false => Released::Gone,
@@ -80,7 +88,7 @@ impl RedisStore {
 
     /// A grant that does not count yet stays in the store, where it keeps its turn. The client asks
     /// again, or releases it on giving up. Undoing it from here could arrive after that next request.
-    fn standing(&self, claim: &Claim, reply: Reply, bell: Option<Doorbell>) -> Result<Acquired> {
+    fn standing(&self, claim: &Claim, reply: Reply) -> Result<Acquired> {
         let options = self.servers.options();
         let grace_left = reply.connection.grace_left();
         let (token, recheck_in) = match (&reply.value, grace_left) {
@@ -88,8 +96,8 @@ impl RedisStore {
             (Value::Int(0), None) => return reply.require_replicas().map(|()| Acquired::Busy),
             (&Value::Int(token), None) => {
                 reply.require_replicas()?;
-                let grant = Grant::new(Token::new(token), claim.granted_lease());
-                return Ok(Acquired::Granted(grant));
+                let validity = options.validity(claim.granted_lease());
+                return Ok(Acquired::Granted(Grant::new(Token::new(token), validity)));
             }
             (&Value::Int(token @ 1..), Some(left)) if claim.queues() => (token, left),
             (Value::Int(_), Some(left)) => {
@@ -106,9 +114,11 @@ impl RedisStore {
                 (token, Duration::from_millis(millis))
             }
         };
-        let place = Place::new(Token::new(token), claim.waiting_lease()).recheck_in(recheck_in);
+        // A hand-off that is announced is valid for as long as the place was.
+        let validity = options.validity(claim.waiting_lease());
+        let place = Place::new(Token::new(token), validity).recheck_in(recheck_in);
         let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
-        Ok(Acquired::Queued(match bell {
+        Ok(Acquired::Queued(match reply.doorbell {
             Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
             Some(bell) => place.woken_by(bell),
             None => place,
@@ -119,26 +129,26 @@ impl RedisStore {
 #[async_trait]
 impl DistLock for RedisStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        let request = self.request(claim.name(), Verb::Acquire(claim.clone()));
-        let line = self.servers.line_for(request.keys.slot, Traffic::Grants)?;
-        let bell = claim.queues().then(|| line.doorbell(claim));
-        let reply = line.send(request).await;
-        (self.servers).noting_outage(reply.and_then(|reply| self.standing(claim, reply, bell)))
+        let verb = Verb::Acquire(claim.clone());
+        let reply = self.send(claim.name(), verb, Traffic::Grants).await?;
+        self.servers.noting_outage(self.standing(claim, reply))
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let verb = Verb::Renew(renewal.clone());
         let reply = (self.send(renewal.claim.name(), verb, Traffic::Renewals)).await?;
         let replicated = self.servers.noting_outage(reply.require_replicas());
+        let validity = self.servers.options().validity(renewal.claim.lease());
         match reply.parse()? {
-            true => replicated.map(|()| Renewed::ValidFor(renewal.claim.lease())),
+            true => replicated.map(|()| Renewed::ValidFor(validity)),
             false => Ok(Renewed::Gone),
         }
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
-        let claim = &release.claim;
-        (self.remove(claim.name(), claim.id(), release.keep_for)).await
+        let (id, keep_for) = (release.claim.id(), release.keep_for);
+        self.remove(release.claim.name(), Verb::Release { id, keep_for })
+            .await
     }
 
     fn limits(&self) -> Limits {
@@ -170,10 +180,10 @@ impl DistLock for RedisStore {
     }
 
     async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
-        // Redisson's ids have this form too. The fields of a hash that is no lock are left alone.
-        match claim_id.parse() {
-            Ok(id) => self.remove(name, id, Duration::ZERO).await,
-            Err(_) => Ok(Released::Gone),
+        // The fields of a hash that is no lock are left alone.
+        match layout::is_holder_id(claim_id) {
+            true => self.remove(name, Verb::Evict(claim_id.to_owned())).await,
+            false => Ok(Released::Gone),
         }
     }
 

@@ -1,4 +1,4 @@
-//! ACL users and certificates.
+//! ACL users, certificates, and servers that lack a command.
 
 use std::sync::Arc;
 
@@ -6,8 +6,9 @@ use anyhow::Result;
 use distlock_conformance::Context;
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
+use tokio::time::timeout;
 
-use crate::kit::{Admin, LONG, claim, fails_as, granted, key};
+use crate::kit::{Admin, LONG, PAGE, SOON, claim, fails_as, granted, key, queue_up};
 
 /// Makes a user with these rules, and returns its URL for the case's namespace.
 async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String> {
@@ -15,6 +16,21 @@ async fn user_with(cx: &Context, admin: &Admin, rules: &[&str]) -> Result<String
     let command = [&["ACL", "SETUSER", user, "on", ">secret"], rules].concat();
     admin.exec(&command).await?;
     Ok(cx.url().replace("://", &format!("://{user}:secret@")))
+}
+
+/// Some commands run only in corners that no tour of the documented rights is sure to reach.
+pub(crate) fn every_command_of_the_script_is_among_the_documented_rights() -> Result<()> {
+    let rights: Vec<_> = PAGE.split([' ', '\n', '`']).collect();
+    let mut commands = Vec::new();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lua"))? {
+        let source = std::fs::read_to_string(file?.path())?;
+        let calls = source.split("call('").skip(1);
+        commands.extend(calls.filter_map(|call| Some(call.split_once('\'')?.0.to_lowercase())));
+    }
+    assert!(!commands.is_empty());
+    commands.retain(|command| !rights.contains(&&*format!("+{command}")));
+    assert_eq!(commands, [""; 0]);
+    Ok(())
 }
 
 pub(crate) async fn a_forbidden_name_fails_only_its_own_request(
@@ -72,5 +88,26 @@ pub(crate) async fn certificates_are_verified_both_ways(
     assert!(fails_as(ErrorKind::Denied, untrusted).contains("certificate"));
     // The server's refusal comes after the handshake, and the reset that follows can overtake it.
     assert!(cx.open(&without(&["tls_cert", "tls_key"])).await.is_err());
-    cx.open(&without(&[])).await.map(drop)
+    let verified = cx.open(&without(&[])).await?;
+    assert!(!verified.warnings().await?.concat().contains("#insecure"));
+
+    let unverified = cx.open(&(without(&["tls_ca"]) + "#insecure")).await?;
+    granted(
+        unverified
+            .acquire(&claim("a", Mode::Exclusive, LONG)?)
+            .await?,
+    )?;
+    assert!(unverified.warnings().await?.concat().contains("#insecure"));
+    Ok(())
+}
+
+pub(crate) async fn a_lock_is_renewed_and_handed_over(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let (a, b) = (cx.client().await?, cx.client().await?);
+    let guard = a.lock("a").ttl(LONG).acquire().await?;
+    let waiter = queue_up(&b, "a").await?;
+    guard.renew().await?;
+    let token = guard.token();
+    guard.release().await?;
+    assert!(timeout(SOON, waiter).await???.token() > token);
+    Ok(())
 }

@@ -119,6 +119,29 @@ pub(crate) async fn grants_wait_out_the_restart_grace(
     Ok(())
 }
 
+pub(crate) async fn no_guard_is_valid_for_longer_than_the_restart_grace(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    const GRACE: Duration = Duration::from_secs(3);
+    let url = format!("{}&restart_grace=3s", cx.url());
+    let (a, b) = (cx.connect(&url).await?, cx.connect(&url).await?);
+    let guard = a.lock("a").ttl(LONG).wait(GRACE + SOON).acquire().await?;
+    assert!(guard.valid_for() <= GRACE, "granted");
+    guard.renew().await?;
+    assert!(guard.valid_for() <= GRACE, "renewed");
+
+    let waiter = queue_up(&b, "a").await?;
+    guard.release().await?;
+    let next = timeout(SOON, waiter).await???;
+    assert!(next.valid_for() <= GRACE, "handed over");
+    assert!(
+        timeout(GRACE, next.lost()).await.is_err(),
+        "not renewed in time"
+    );
+    Ok(())
+}
+
 /// On a server that syncs every write. It is killed without the snapshot that a restart takes.
 pub(crate) async fn a_synced_log_keeps_a_hold_through_a_crash(
     cx: Context,
@@ -151,13 +174,18 @@ pub(crate) async fn a_full_server_still_renews_and_releases(
 
     admin.exec(&["CONFIG", "SET", "maxmemory", "1"]).await?;
     let acquired = store.acquire(&newcomer).await;
-    let renewed = store.renew(&Renewal::new(holder.clone(), token, 1)).await;
-    let released = store.release(&Release::new(holder, Duration::ZERO)).await;
+    // Newer servers refuse this connection its subscription.
+    let on_a_new_connection = async {
+        let store = cx.store().await?;
+        let renewed = store.renew(&Renewal::new(holder.clone(), token, 1)).await?;
+        let released = store.release(&Release::new(holder, Duration::ZERO)).await?;
+        anyhow::Ok((renewed, released))
+    };
+    let answers = on_a_new_connection.await;
     admin.exec(&["CONFIG", "SET", "maxmemory", "0"]).await?;
 
     assert!(fails_as(ErrorKind::Unavailable, acquired).contains("OOM"));
-    assert_eq!(renewed?, Renewed::ValidFor(LONG));
-    assert_eq!(released?, Released::Removed);
+    assert_eq!(answers?, (Renewed::ValidFor(LONG), Released::Removed));
     assert!(store.inspect(newcomer.name()).await?.is_free());
     Ok(())
 }

@@ -37,10 +37,14 @@ fn target_with_neighbours(setup: Setup) -> Target<Testbed> {
         layout::the_hash_lives_as_long_as_its_longest_holder,
         layout::deleting_the_hash_frees_the_lock,
         layout::other_data_fails_only_its_own_request,
+        layout::fields_written_into_a_held_lock_are_kept,
+        layout::other_data_keeps_its_own_expiry_and_frees_no_lock,
         redisson::its_release_wakes_our_waiter,
         redisson::its_expiry_lets_our_waiter_in,
         redisson::our_release_wakes_its_waiters,
+        redisson::its_waiters_hear_of_an_earlier_expiry,
         redisson::its_holder_is_shown_and_can_be_evicted,
+        redisson::the_fields_of_its_read_write_lock_still_expire,
     )
 }
 
@@ -50,11 +54,13 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         access::a_user_without_channels_is_denied_at_once,
         access::a_user_who_cannot_set_expiry_leaves_nothing_locked,
         durability::an_unreplicated_grant_is_refused_and_undone,
+        durability::no_guard_is_valid_for_longer_than_the_restart_grace,
         layout::the_helper_key_is_as_documented,
         layout::a_newer_layout_is_refused_and_left_alone,
         layout::tokens_rise_while_the_clock_is_behind,
         redisson::its_channel_is_left_when_nobody_waits,
         urls::the_path_picks_the_database,
+        urls::dragonfly_is_refused_by_name,
         urls::the_drivers_client_and_a_socket_reach_the_same_locks,
         urls::the_wrong_topology_is_named,
     );
@@ -63,6 +69,7 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         durability::grants_wait_out_the_restart_grace,
         durability::a_full_server_still_renews_and_releases,
         durability::unsafe_settings_are_warned_of,
+        topology::a_client_dials_again_when_its_server_is_demoted,
     )
 }
 
@@ -70,6 +77,14 @@ fn synced(setup: Setup) -> Target<Testbed> {
     let testbed = Testbed::new(setup).with_args(["--appendonly", "yes", "--appendfsync", "always"]);
     with!(Target::new(format!("{setup}-synced"), testbed).own_cases_only(), disturbing_case:
         durability::a_synced_log_keeps_a_hold_through_a_crash,
+    )
+}
+
+/// A server with a command renamed away, as some proxies and hosts have it.
+fn without(command: &str) -> Target<Testbed> {
+    let testbed = Testbed::new(Setup::Redis).with_args(["--rename-command", command, "hidden"]);
+    with!(Target::new(format!("redis-without-{command}"), testbed).own_cases_only(), case:
+        access::a_lock_is_renewed_and_handed_over,
     )
 }
 
@@ -90,6 +105,7 @@ fn cluster() -> Target<Testbed> {
     );
     with!(target, disturbing_case:
         topology::a_hold_and_a_waiter_follow_their_slot,
+        topology::a_hand_off_that_fails_midway_is_not_announced,
         topology::a_frozen_node_stalls_no_other,
     )
 }
@@ -102,11 +118,20 @@ fn main() -> ExitCode {
         "urls::bad_ones_name_the_cause",
         urls::bad_ones_name_the_cause,
     )
+    .test(
+        "access::every_command_of_the_script_is_among_the_documented_rights",
+        access::every_command_of_the_script_is_among_the_documented_rights,
+    )
     .target(single_server(Setup::Redis))
     .target(single_server(Setup::Valkey))
     .target(synced(Setup::Redis))
     .target(synced(Setup::Valkey))
-    .target(with!(target(Setup::RedisTls), case: access::certificates_are_verified_both_ways))
+    .target(without("script"))
+    .target(without("subscribe"))
+    .target(with!(target(Setup::RedisTls), case:
+        access::certificates_are_verified_both_ways,
+        urls::a_missing_s_or_colon_is_named,
+    ))
     .target(sentinel())
     .target(cluster())
     .run()

@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::kit::{Admin, LONG, SOON, queue_up, until};
 
-const THREAD: &str = "0b5e8c1e-6f0a-4c57-9d55-3a1f2e7c9b40:17";
+/// Asynchronous callers choose their own thread ids, often at random, so many are negative.
+const THREAD: &str = "0b5e8c1e-6f0a-4c57-9d55-3a1f2e7c9b40:-17";
 
 const LOCK_IF_FREE: &str = "if redis.call('EXISTS', KEYS[1]) == 1 then return 0 end \
     redis.call('HINCRBY', KEYS[1], ARGV[1], 1) \
@@ -153,6 +154,28 @@ pub(crate) async fn our_release_wakes_its_waiters(
     Ok(())
 }
 
+/// Its waiters sleep until the expiry that they last saw, and a holder that dies tells nobody.
+pub(crate) async fn its_waiters_hear_of_an_earlier_expiry(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let [handed_over, shared] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
+    let lock = handed_over.ours.lock(&handed_over.name);
+    let long = lock.ttl(10 * LONG).acquire().await?;
+    let waiter = queue_up(&handed_over.ours, &handed_over.name).await?;
+    let message = handed_over.listen().await?;
+    long.release().await?;
+    assert!(timeout(SOON, message).await?.is_some());
+    assert!(timeout(SOON, waiter).await???.is_held());
+
+    let reader = |lease| shared.ours.lock(&shared.name).shared().ttl(lease).acquire();
+    let (long, _short) = (reader(10 * LONG).await?, reader(LONG).await?);
+    let message = shared.listen().await?;
+    long.release().await?;
+    assert!(timeout(SOON, message).await?.is_some());
+    Ok(())
+}
+
 pub(crate) async fn its_holder_is_shown_and_can_be_evicted(
     cx: Context,
     testbed: Arc<Testbed>,
@@ -189,4 +212,20 @@ pub(crate) async fn its_channel_is_left_when_nobody_waits(
     java.until_listeners_are(1).await?;
     waiter.abort();
     java.until_listeners_are(0).await
+}
+
+/// That lock takes a hash that has no `mode` for free, whoever holds it.
+pub(crate) async fn the_fields_of_its_read_write_lock_still_expire(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let [java, _] = Redisson::on_both_kinds_of_name(&cx, &testbed).await?;
+    let guard = java.ours.lock(&java.name).ttl(LONG).acquire().await?;
+    let writer = format!("{THREAD}:write");
+    let write_lock = ["HSET", &java.name, "mode", "write", &writer, "1"];
+    java.admin.exec(&write_lock).await?;
+    guard.renew().await?;
+    guard.release().await?;
+    assert!(java.admin.run::<i64>(&["PTTL", &java.name]).await? > 0);
+    Ok(())
 }

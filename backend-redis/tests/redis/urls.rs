@@ -8,9 +8,10 @@ use distlock_core::backend::Scope;
 use distlock_core::{Client, ErrorKind};
 use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
-use tokio::net::{TcpStream, UnixListener};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 
-use crate::kit::{Admin, endpoints, fails_as};
+use crate::kit::{Admin, PAGE, endpoints, fails_as};
 
 pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -28,7 +29,10 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("redis", "?min_replicas=-1", "min_replicas"),
         ("redis", "?restart_grace=soon", "restart_grace"),
         ("redis", "?restart_grace=infinity", "at most 30 days"),
+        ("redis", "?restart_grace=5ms", "at least 100 ms"),
         ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
+        ("rediss", "?tls_ca=Cargo.toml#insecure", "leave one"),
+        ("rediss", "#unsafe", "only #insecure"),
         ("rediss", "?tls_key=Cargo.toml", "go together"),
         (
             "rediss",
@@ -108,8 +112,11 @@ pub(crate) async fn sentinels_have_their_own_login(
     cx: Context,
     testbed: Arc<Testbed>,
 ) -> Result<()> {
-    // These are the documented rights.
-    let rights = "+sentinel|master +sentinel|get-master-addr-by-name +subscribe &+switch-master";
+    let row = PAGE
+        .lines()
+        .find(|row| row.starts_with("| The sentinels' login"));
+    let rights = row.and_then(|row| row.split('`').nth(1));
+    let rights = rights.expect("the page has them").replace(r"\|", "|");
     let add_user = format!("ACL SETUSER asker on >hunter2 {rights}");
     for sentinel in endpoints(&testbed).await? {
         let words: Vec<_> = add_user.split(' ').collect();
@@ -127,5 +134,45 @@ pub(crate) async fn sentinels_have_their_own_login(
 
     let other_service = cx.url().replacen('?', "-not?", 1);
     fails_as(ErrorKind::Invalid, cx.open(&other_service).await);
+    Ok(())
+}
+
+/// On a server that wants TLS and a login.
+pub(crate) async fn a_missing_s_or_colon_is_named(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let endpoint = &endpoints(&testbed).await?[0];
+    let (user, password) = endpoint.user().zip(endpoint.password()).expect("a login");
+    let plain = endpoint.expose_url().replace("rediss://", "redis://");
+    let no_colon = cx.url().replace(&format!("//{user}:"), "//");
+    for (url, kind, remedy) in [
+        (plain, ErrorKind::Unavailable, "use rediss://"),
+        (no_colon, ErrorKind::Denied, "redis://:PASSWORD@host"),
+    ] {
+        let error = RedisStore::connect(&url.parse()?).await.expect_err(remedy);
+        assert!(!format!("{error:?}").contains(&password), "{error:?}");
+        assert!(fails_as(kind, Err::<(), _>(error)).contains(remedy));
+    }
+    Ok(())
+}
+
+/// The testbed has no Dragonfly, so a stand-in gives its greeting to every command.
+pub(crate) async fn dragonfly_is_refused_by_name(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    const HELLO: &[u8] =
+        b"%3\r\n+server\r\n+redis\r\n+version\r\n+7.4.0\r\n+dragonfly_version\r\n+df-v1.30.0\r\n";
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let url = format!("redis://{}", listener.local_addr()?);
+    tokio::spawn(async move {
+        let (requests, mut replies) = listener.accept().await?.0.into_split();
+        let mut lines = BufReader::new(requests).lines();
+        while let Some(line) = lines.next_line().await? {
+            if line.starts_with('*') {
+                replies.write_all(HELLO).await?;
+            }
+        }
+        anyhow::Ok(())
+    });
+    assert!(fails_as(ErrorKind::Unsupported, cx.open(&url).await).contains("Dragonfly"));
     Ok(())
 }
