@@ -283,4 +283,8 @@ impl Watcher for KeyWatcher {
     fn is_idle(&self) -> bool {
         self.notify.as_ref().is_none_or(oneshot::Sender::is_closed)
     }
+
+    fn is_distant(&self) -> bool {
+        true
+    }
 }

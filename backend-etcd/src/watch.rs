@@ -1,6 +1,8 @@
 //! The one stream that carries all of a connection's watches. It is open only while it has some.
 
 use std::collections::HashMap;
+use std::pin::pin;
+use std::time::Duration;
 
 use etcd_client::{Client, Error, Event, GetOptions, WatchFilterType, WatchOptions, WatchResponse};
 use futures_util::StreamExt;
@@ -8,12 +10,16 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Instant, sleep};
 
 use crate::wake::LINGER;
 
 /// A connection that says nothing for this many sweeps, though probed at each, is taken for dead.
 const SILENT_SWEEPS: u32 = 4;
+
+/// The time between sweeps while every waiter is far from its turn. A queue of processes would
+/// otherwise spend more on sweeps than on its locks.
+const DISTANT_SWEEP: Duration = Duration::from_secs(3);
 
 /// Hears of the deletions of some keys. It is dropped if it may have missed one.
 pub(crate) trait Watcher: Send + Sync {
@@ -24,6 +30,10 @@ pub(crate) trait Watcher: Send + Sync {
     fn deleted(&mut self, events: &[Event]);
     /// Whether its watch can be cancelled.
     fn is_idle(&self) -> bool;
+    /// Whether its waiter is far from its turn.
+    fn is_distant(&self) -> bool {
+        false
+    }
 }
 
 type Subscription = Box<dyn Watcher>;
@@ -89,8 +99,7 @@ async fn serve(
     let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
     let mut stream = watcher.watch(prefix.clone(), deletions(last_id)).await?;
     let mut probes = FuturesUnordered::new();
-    let mut sweeps = interval(LINGER);
-    sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut sweep = pin!(sleep(sweep_pause(subscriptions.values())));
     let mut silent_sweeps = 0;
     while !subscriptions.is_empty() && silent_sweeps <= SILENT_SWEEPS {
         tokio::select! {
@@ -102,6 +111,8 @@ async fn serve(
             Some(subscription) = additions.recv() => {
                 last_id += 1;
                 let prefix = subscription.prefix();
+                let sweep_at = sweep.deadline().min(Instant::now() + sweep_pause([&subscription]));
+                sweep.as_mut().reset(sweep_at);
                 subscriptions.insert(last_id, subscription);
                 stream.watch(prefix, deletions(last_id)).await?;
             }
@@ -110,7 +121,7 @@ async fn serve(
                     silent_sweeps = 0;
                 }
             }
-            _ = sweeps.tick() => {
+            () = &mut sweep => {
                 let idle = subscriptions.extract_if(|_, subscription| subscription.is_idle());
                 for id in Vec::from_iter(idle.map(|(id, _)| id)) {
                     stream.cancel(id).await?;
@@ -119,10 +130,18 @@ async fn serve(
                     probes.push(probe(&client, &prefix));
                 }
                 silent_sweeps += 1;
+                sweep.as_mut().reset(Instant::now() + sweep_pause(subscriptions.values()));
             }
         }
     }
     Ok(())
+}
+
+fn sweep_pause<'a>(subscriptions: impl IntoIterator<Item = &'a Subscription>) -> Duration {
+    match subscriptions.into_iter().all(|it| it.is_distant()) {
+        true => DISTANT_SWEEP,
+        false => LINGER,
+    }
 }
 
 /// Whether a read is answered on the stream's connection. The stream's own progress request would

@@ -33,6 +33,12 @@ pub(crate) struct Job {
     pub(crate) reads: Vec<(Name, Extent)>,
 }
 
+impl Job {
+    fn needs_primary(&self) -> bool {
+        !matches!(self.step, None | Some(Step::Estimate(_))) || !self.reads.is_empty()
+    }
+}
+
 pub(crate) enum Step {
     Add {
         claim: Claim,
@@ -49,6 +55,8 @@ pub(crate) enum Step {
         sql: String,
     },
     Select(String),
+    /// A select that only sets the pace of a poll, so that even a replica's answer does no harm.
+    Estimate(String),
 }
 
 pub(crate) struct Done {
@@ -119,7 +127,7 @@ impl Courier {
                     changes.push((row, index, sql));
                     removed.push(row.1);
                 }
-                Some(Step::Select(sql)) => selects.push((index, sql)),
+                Some(Step::Select(sql) | Step::Estimate(sql)) => selects.push((index, sql)),
                 None => {}
             }
             (job.reads.iter()).for_each(|(name, extent)| plan.reads.want(name, *extent));
@@ -133,7 +141,7 @@ impl Courier {
         if transaction {
             packet.push(format_args!("{IMPATIENT}, {REQUIRE_WRITABLE}"));
             packet.push("START TRANSACTION");
-        } else if (jobs.iter()).any(|job| job.step.is_some() || !job.reads.is_empty()) {
+        } else if jobs.iter().any(Job::needs_primary) {
             // A read can grant too: it tells a waiter that its turn has come.
             packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         }

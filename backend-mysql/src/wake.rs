@@ -147,7 +147,7 @@ impl Scout for Waiters {
 
     async fn turns_ahead(&self, name: &Name, token: Token) -> Result<f64> {
         let sql = select_turns_ahead(&self.line.carrier().namespace, name, token);
-        let (step, reads) = (Some(Step::Select(sql)), Vec::new());
+        let (step, reads) = (Some(Step::Estimate(sql)), Vec::new());
         let rows = self.submit(Job { step, reads }).await?.selected;
         (rows.first().map_or(Ok(0.0), |row| row.try_get_unchecked(0))).map_err(from_driver)
     }

@@ -182,14 +182,19 @@ impl Map {
             *routes = found;
         }
         let primaries = routes.primaries();
+        let mut demoted = Vec::new();
         self.lines.lock().retain(|(address, _), line| {
             let is_primary = primaries.contains(address);
             if !is_primary {
-                tracing::info!(%address, "leaving a Redis server that is no longer a primary");
+                demoted.push(address.clone());
                 line.hang_up();
             }
             is_primary
         });
+        drop(routes);
+        for address in demoted {
+            tracing::info!(%address, "leaving a Redis server that is no longer a primary");
+        }
         Ok(())
     }
 }

@@ -11,13 +11,14 @@ use distlock_core::backend::{Acquired, Claim, ClaimId, Released, Renewal, Renewe
 use distlock_core::{ErrorKind, Result};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Notify, OwnedMutexGuard};
+use tokio::time::timeout_at;
 
 use crate::entry::{Entry, Site};
 use crate::error::translate;
 use crate::writer::Write;
 
-/// How often due claims and vacant locks are looked for.
+/// How often due claims and vacant locks are looked for, while there may be any.
 const SWEEP_EVERY: Duration = Duration::from_millis(200);
 
 /// How long a dropped store goes on, to leave nothing behind.
@@ -28,6 +29,8 @@ type Slot = Arc<tokio::sync::Mutex<Option<Entry>>>;
 pub(crate) struct Claims {
     pub(crate) site: Site,
     slots: Mutex<HashMap<ClaimId, Slot>>,
+    /// Notified after each request, which may have left something for a sweep.
+    changed: Notify,
 }
 
 /// One request's sole use of a claim's slot.
@@ -59,6 +62,7 @@ impl Drop for Turn<'_> {
         if self.entry.is_none() && Arc::strong_count(OwnedMutexGuard::mutex(&self.entry)) == 2 {
             slots.remove(&self.id);
         }
+        self.claims.changed.notify_one();
     }
 }
 
@@ -67,6 +71,7 @@ impl Claims {
         Self {
             site,
             slots: Mutex::default(),
+            changed: Notify::new(),
         }
     }
 
@@ -153,6 +158,13 @@ impl Claims {
                 let claims = self.clone();
                 tokio::spawn(async move { claims.delete_vacant_locks(SWEEP_EVERY).await });
                 self.site.pool.tidy();
+                // An idle client should not wake: hundreds of them may be queued on one machine.
+                match self.first_deadline() {
+                    Some(deadline) => {
+                        _ = timeout_at(deadline.into(), self.changed.notified()).await
+                    }
+                    None => self.changed.notified().await,
+                }
             }
         };
         tokio::select! {
@@ -183,6 +195,13 @@ impl Claims {
             })
             .map(|(id, _)| *id)
             .collect()
+    }
+
+    /// Of the claims that no request is using.
+    fn first_deadline(&self) -> Option<Instant> {
+        let slots = self.slots.lock();
+        let deadline = |slot: &Slot| Some(slot.try_lock().ok()?.as_ref()?.deadline);
+        slots.values().filter_map(deadline).min()
     }
 
     async fn expire(&self, id: ClaimId) {

@@ -30,7 +30,7 @@ pub(crate) struct Entry {
     /// Whether a request to make the node went unanswered.
     in_doubt: bool,
     /// From then on the node is due for deletion, and nothing extends it.
-    deadline: Instant,
+    pub(crate) deadline: Instant,
     holds: bool,
     hold_count: u32,
     sighting: Sighting,

@@ -49,6 +49,7 @@ fn bad_usage_is_explained_before_anything_runs() {
         ("--at-least 2m --at-most 1m a", "--at-most"),
         ("--local --url sqlite://x a", "not both"),
         ("--url memory:// a", "between processes"),
+        ("--url sqlite://~/locks.db a", "whole path"),
         ("--url sqlite://x?typo=1 a", "namespace"),
     ] {
         let ran = shell.run(&format!("distlock run {arguments} -- touch ran"));

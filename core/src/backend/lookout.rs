@@ -147,10 +147,10 @@ impl<S: Scout> PollTask<S> {
         let mut history = History::starting_with(None);
         loop {
             let now = Instant::now();
-            sleep_until(now + last_poll.least_pause::<S>()).await;
+            let earliest = now + last_poll.least_pause::<S>();
             tokio::select! {
-                () = sleep_until(now + history.pause::<S>()) => {}
-                () = shared.new_waiter.notified() => {}
+                () = sleep_until(earliest.max(now + history.pause::<S>())) => {}
+                () = shared.new_waiter.notified() => sleep_until(earliest).await,
             }
             let Some(waiters) = self.waiters_or_end(&shared) else {
                 return;
