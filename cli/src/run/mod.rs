@@ -69,6 +69,7 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     let ended = ended?;
     match released {
         Err(lost) if lost.kind() == ErrorKind::Lost => return Err(lost.into()),
+        Err(error) if error.kind() == ErrorKind::Invalid => say(&error.to_string()),
         Err(error) => say(&format!("{error}; the lock is left to expire")),
         Ok(()) => {}
     }

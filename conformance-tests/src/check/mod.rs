@@ -178,6 +178,8 @@ impl Check {
     async fn warnings(&self) -> Result<Vec<String>> {
         let url = self.subject.fixture.url(&self.namespace).await;
         let url = url.map_err(|error| Error::invalid(error.to_string()))?;
+        // A throwaway namespace would hide the warning that the user's URL has none.
+        let url = with_option(&url, "namespace", None);
         let client = distlock_core::Client::builder((self.subject.connect)(url).await?).build()?;
         let unread = |error| vec![format!("The server's settings could not be read: {error}.")];
         Ok(client.warnings().await.unwrap_or_else(unread))
