@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use distlock_core::backend::StoreUrl;
-use distlock_core::{Client, DistLock, Error, MemoryStore, Result};
+use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Result};
 
 /// Connects to the store that a URL names, and makes a client with the default settings.
 ///
@@ -15,7 +15,56 @@ pub async fn connect(url: impl AsRef<str>) -> Result<Client> {
 
 /// Like [`connect`], but returns the store itself, for [`Client::builder`].
 pub async fn open(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
-    let url = StoreUrl::parse(url.as_ref())?;
+    open_url(StoreUrl::parse(url.as_ref())?).await
+}
+
+/// Like [`connect`], for short-lived passwords such as a cloud's IAM tokens: `callback` is called
+/// for every new connection.
+///
+/// The URL names the user, and has no password. A store with no login never calls `callback`.
+///
+/// The callback also runs on the watchdog's thread, which has a tokio runtime of its own, so it must
+/// not block. It has 4.5 s together with the login, so cache tokens that are slow to fetch. If it
+/// fails, the store counts as [unavailable](crate::ErrorKind::Unavailable), and its error is the
+/// source: keep secrets out of that.
+///
+/// ```
+/// use distlock::Credentials;
+///
+/// # async fn fetch_token() -> std::io::Result<String> { Ok("token".into()) }
+/// # #[tokio::main]
+/// # async fn main() -> distlock::Result<()> {
+/// # let url = "memory://";
+/// let locks = distlock::connect_with_credentials(url, || async {
+///     fetch_token().await.map(Credentials::new)
+/// })
+/// .await?;
+/// # Ok(()) }
+/// ```
+pub async fn connect_with_credentials<F, E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> F + Send + Sync + 'static,
+) -> Result<Client>
+where
+    F: Future<Output = Result<Credentials, E>> + Send + 'static,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    Client::builder(open_with_credentials(url, callback).await?).build()
+}
+
+/// Like [`connect_with_credentials`], but returns the store itself, for [`Client::builder`].
+pub async fn open_with_credentials<F, E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> F + Send + Sync + 'static,
+) -> Result<Arc<dyn DistLock>>
+where
+    F: Future<Output = Result<Credentials, E>> + Send + 'static,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    open_url(StoreUrl::parse(url.as_ref())?.with_credentials(callback)).await
+}
+
+async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
     match feature_for(url.scheme())? {
         "memory" => Ok(Arc::new(MemoryStore::open(&url)?)),
         #[cfg(feature = "redis")]

@@ -42,7 +42,7 @@ mod connect;
 
 pub use distlock_core::*;
 
-pub use crate::connect::{connect, open};
+pub use crate::connect::{connect, connect_with_credentials, open, open_with_credentials};
 
 /// Compiles and runs the manual's samples.
 #[cfg(doctest)]

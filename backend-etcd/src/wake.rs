@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::{Claim, Doorbell, Doorbells, Wake};
+use distlock_core::backend::{Claim, Waiters, Wake, Wakeup};
 use distlock_core::{Error, Name, Result};
 use etcd_client::Event;
 use futures_util::FutureExt;
@@ -30,7 +30,7 @@ pub(crate) struct Waits(Arc<Mutex<HashMap<Name, Wait>>>);
 #[derive(Default)]
 struct Wait {
     line: Line,
-    doorbells: Doorbells,
+    waiters: Waiters,
     interests: usize,
     idle_since: Option<Instant>,
     /// Gives the revision after which the watch reports every deletion.
@@ -44,8 +44,8 @@ impl Wait {
     }
 
     fn ring_front(&self) {
-        if !self.doorbells.is_empty() {
-            (self.line.front()).for_each(|(id, wake)| self.doorbells.ring(id, wake));
+        if !self.waiters.is_empty() {
+            (self.line.front()).for_each(|(id, wake)| self.waiters.wake(id, wake));
         }
     }
 }
@@ -60,7 +60,7 @@ impl Waits {
     pub(crate) fn learn(&self, name: &Name, snapshot: &Snapshot) {
         self.update(name, |wait| {
             for gone in wait.line.learn(snapshot) {
-                wait.doorbells.ring(gone, Wake::Recheck);
+                wait.waiters.wake(gone, Wake::Recheck);
             }
             wait.ring_front();
         });
@@ -112,18 +112,18 @@ impl Interest {
 
     /// Ends when the claim at `spot` holds, is deleted, or can no longer be followed.
     pub(crate) fn into_turn(self, claim: &Claim, spot: Spot) -> Turn {
-        let doorbell = self.with(|wait| {
-            let doorbell = wait.doorbells.install(claim);
+        let wakeup = self.with(|wait| {
+            let wakeup = wait.waiters.register(claim);
             let token = spot.token;
             wait.line.join(spot);
             if !wait.misses_nothing() || !wait.line.has(token) {
-                wait.doorbells.ring(claim.id(), Wake::Recheck);
+                wait.waiters.wake(claim.id(), Wake::Recheck);
             }
             wait.ring_front();
-            doorbell
+            wakeup
         });
         Turn {
-            doorbell,
+            wakeup,
             _interest: self,
         }
     }
@@ -178,7 +178,7 @@ impl Drop for Interest {
 
 /// One waiter's wake-up. It keeps the line until it is dropped, also after it has ended.
 pub(crate) struct Turn {
-    doorbell: Doorbell,
+    wakeup: Wakeup,
     _interest: Interest,
 }
 
@@ -186,7 +186,7 @@ impl Future for Turn {
     type Output = Wake;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Wake> {
-        self.doorbell.poll_unpin(cx)
+        self.wakeup.poll_unpin(cx)
     }
 }
 
@@ -214,7 +214,7 @@ impl Watcher for Subscription {
         self.waits.update(&self.name, |wait| {
             for stored in events.iter().filter_map(Event::kv) {
                 if let Some(gone) = wait.line.delete(stored.key(), stored.mod_revision()) {
-                    wait.doorbells.ring(gone, Wake::Recheck);
+                    wait.waiters.wake(gone, Wake::Recheck);
                 }
             }
             wait.ring_front();
@@ -234,7 +234,7 @@ impl Drop for Subscription {
         self.waits.update(&self.name, |wait| {
             wait.watch = None;
             wait.line = Line::default();
-            wait.doorbells.ring_all();
+            wait.waiters.wake_all();
         });
     }
 }

@@ -162,7 +162,7 @@ fn select_whole(namespace: &Namespace, names: &[Name], more_columns: &str) -> St
     )
 }
 
-/// Does [`Scout::turns_ahead`](distlock_core::backend::Scout::turns_ahead).
+/// Does [`QueueReader::turns_ahead`](distlock_core::backend::QueueReader::turns_ahead).
 pub(crate) fn select_turns_ahead(namespace: &Namespace, name: &Name, token: Token) -> String {
     // It stops at 1,000, to bound the cost. A waiter that far back polls at its slowest anyway.
     format!(

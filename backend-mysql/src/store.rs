@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
+    Acquired, Claim, ClaimId, Grant, Page, Poller, Release, Released, Renewal, Renewed, Scope,
     StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
@@ -17,7 +17,7 @@ use crate::batch::{Courier, Job, Line, Step};
 use crate::connection::Server;
 use crate::layout::{Namespace, RowKey};
 use crate::read::{Extent, View};
-use crate::wake::Waiters;
+use crate::wake::Waker;
 use crate::{inspect, options};
 
 /// How many expired rows one request deletes, to keep its statement small.
@@ -33,8 +33,8 @@ const MAX_EXPIRED: usize = 500;
 /// ```
 pub struct MySqlStore {
     line: Arc<Line>,
-    waiters: Waiters,
-    lookout: Arc<Lookout<Waiters>>,
+    waker: Waker,
+    poller: Arc<Poller<Waker>>,
     scope: Scope,
 }
 
@@ -57,11 +57,11 @@ impl MySqlStore {
         let server = Arc::new(Server::new(options));
         let line = Courier::line(server, Namespace::new(scope.namespace()));
         line.submit(Job::default()).await?;
-        let waiters = Waiters::new(line.clone(), pool_size.get() as usize - 1);
+        let waker = Waker::new(line.clone(), pool_size.get() as usize - 1);
         Ok(Self {
-            lookout: Arc::new(Lookout::new(waiters.clone(), waiters.doorbells.clone())),
+            poller: Arc::new(Poller::new(waker.clone(), waker.waiters.clone())),
             line,
-            waiters,
+            waker,
             scope,
         })
     }
@@ -114,12 +114,12 @@ impl MySqlStore {
     async fn remove(&self, name: &Name, id: ClaimId, sql: String) -> Result<Released> {
         let row = (name.clone(), id);
         let step = Some(Step::Remove { row, sql });
-        let any_waiter = !self.waiters.doorbells.is_empty();
+        let any_waiter = !self.waker.waiters.is_empty();
         let reads = Vec::from_iter(any_waiter.then(|| (name.clone(), Extent::Head)));
         let done = self.line.submit(Job { step, reads }).await?;
-        self.waiters.ring_bell_of(id);
+        self.waker.ring_bell_of(id);
         if let Some(Ok(view)) = done.views.first() {
-            self.waiters.notice([(name, view)]);
+            self.waker.notice([(name, view)]);
         }
         Ok(if done.matched {
             Released::Removed
@@ -161,8 +161,8 @@ impl DistLock for MySqlStore {
                     return Ok(Acquired::Busy);
                 }
                 answer => {
-                    (self.waiters).listen_for_turn(claim.name(), &view, claim.id());
-                    return Ok(self.lookout.watch(claim, answer));
+                    (self.waker).listen_for_turn(claim.name(), &view, claim.id());
+                    return Ok(self.poller.watch(claim, answer));
                 }
             }
         }
@@ -195,8 +195,8 @@ impl DistLock for MySqlStore {
         let server = self.line.carrier().server.clone();
         Some(Arc::new(Self {
             line: Courier::line(server, self.namespace().clone()),
-            waiters: self.waiters.clone(),
-            lookout: self.lookout.clone(),
+            waker: self.waker.clone(),
+            poller: self.poller.clone(),
             scope: self.scope.clone(),
         }))
     }
@@ -205,7 +205,7 @@ impl DistLock for MySqlStore {
         if self.line.carrier().progress.is_stalled() {
             self.line.abort();
             self.line.carrier().hang_up();
-            self.waiters.hang_up();
+            self.waker.hang_up();
         }
     }
 

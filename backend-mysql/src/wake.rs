@@ -1,10 +1,10 @@
-//! Waking waiters: by the bell of the claim in their way, and by one poll behind the bells.
+//! Waking waker: by the bell of the claim in their way, and by one poll behind the bells.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::backend::{Claim, ClaimId, Doorbells, Queue, Scout, Wake, async_trait};
+use distlock_core::backend::{Claim, ClaimId, Queue, QueueReader, Waiters, Wake, async_trait};
 use distlock_core::{Error, Name, Result, Token};
 use parking_lot::Mutex;
 use sqlx::{Connection, MySqlConnection, Row};
@@ -22,8 +22,8 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
 /// One client's waiters, and the connections that listen for them. Clones share them.
 #[derive(Clone)]
-pub(crate) struct Waiters {
-    pub(crate) doorbells: Doorbells,
+pub(crate) struct Waker {
+    pub(crate) waiters: Waiters,
     /// The line whose connection holds this client's bells.
     line: Arc<Line>,
     max_listeners: usize,
@@ -37,10 +37,10 @@ struct Listeners {
     closing_idle: bool,
 }
 
-impl Waiters {
+impl Waker {
     pub(crate) fn new(line: Arc<Line>, max_listeners: usize) -> Self {
         Self {
-            doorbells: Doorbells::default(),
+            waiters: Waiters::default(),
             line,
             max_listeners,
             listeners: Arc::default(),
@@ -49,9 +49,9 @@ impl Waiters {
 
     /// Wakes our claims that hold in these queues, and listens for the first of the rest.
     pub(crate) fn notice<'a>(&self, views: impl IntoIterator<Item = (&'a Name, &'a Arc<View>)>) {
-        let ours: HashSet<_> = self.doorbells.claims().iter().map(Claim::id).collect();
+        let ours: HashSet<_> = self.waiters.claims().iter().map(Claim::id).collect();
         for (name, view) in views {
-            self.doorbells.ring_holders(&view.queue);
+            self.waiters.wake_holders(&view.queue);
             let waiting = view.queue.split().1;
             if let Some(first) = waiting.iter().find(|claim| ours.contains(&claim.id)) {
                 self.listen_for_turn(name, view, first.id);
@@ -71,7 +71,7 @@ impl Waiters {
         {
             drop(listeners);
             let listener = Listener {
-                waiters: self.clone(),
+                waker: self.clone(),
                 name: name.clone(),
                 id,
             };
@@ -108,9 +108,9 @@ impl Waiters {
         for (name, view) in names.into_iter().zip(done.views) {
             match view {
                 Ok(view) => views.push((name, view)),
-                Err(_) => (self.doorbells.claims().iter())
+                Err(_) => (self.waiters.claims().iter())
                     .filter(|claim| *claim.name() == name)
-                    .for_each(|claim| self.doorbells.ring(claim.id(), Wake::Recheck)),
+                    .for_each(|claim| self.waiters.wake(claim.id(), Wake::Recheck)),
             }
         }
         Ok(views)
@@ -126,7 +126,7 @@ impl Waiters {
 }
 
 #[async_trait]
-impl Scout for Waiters {
+impl QueueReader for Waker {
     const BUSY_PAUSE: Duration = Duration::from_millis(40);
     const IDLE_PAUSE: Duration = Duration::from_millis(50);
     const FAR_PAUSE: Duration = Duration::from_millis(750);
@@ -155,7 +155,7 @@ impl Scout for Waiters {
 
 /// One wait for one bell. It counts against the pool until it is dropped.
 struct Listener {
-    waiters: Waiters,
+    waker: Waker,
     name: Name,
     id: ClaimId,
 }
@@ -174,14 +174,14 @@ impl Listener {
             // The claim has no bell, so listening again at once would spin.
             return sleep_until(until).await;
         }
-        let (waiters, name) = (self.waiters.clone(), self.name.clone());
+        let (waker, name) = (self.waker.clone(), self.name.clone());
         drop(self);
-        waiters.notice([(&name, &view)]);
+        waker.notice([(&name, &view)]);
     }
 
     async fn listen(&self) -> Result<Arc<View>> {
-        let courier = self.waiters.line.carrier();
-        let idle = self.waiters.listeners.lock().idle.pop();
+        let courier = self.waker.line.carrier();
+        let idle = self.waker.listeners.lock().idle.pop();
         let mut connection = match idle {
             Some((_, connection)) => connection,
             None => courier.server.dial().await?,
@@ -192,14 +192,14 @@ impl Listener {
         reads.want(&self.name, Extent::Head);
         reads.push_to(&mut packet, &courier.namespace);
         let outcomes = packet.send(&mut connection).await.map_err(from_driver)?;
-        self.waiters.put_back(connection);
+        self.waker.put_back(connection);
         reads.views(&outcomes)[&self.name].clone()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        (self.waiters.listeners.lock().listening_for).remove(&self.id);
+        (self.waker.listeners.lock().listening_for).remove(&self.id);
     }
 }
 

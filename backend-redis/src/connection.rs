@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::Doorbells;
+use distlock_core::backend::Waiters;
 use distlock_core::{Error, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
@@ -116,10 +116,10 @@ impl Connection {
         options: &Options,
         address: &Address,
         listener_id: &str,
-        doorbells: &Doorbells,
+        waiters: &Waiters,
     ) -> Result<Self> {
         let channel = format!("{}{listener_id}", options.layout.channel_prefix());
-        let (mut inbox, pushes) = Inbox::new(channel, doorbells.clone());
+        let (mut inbox, pushes) = Inbox::new(channel, waiters.clone());
         let driver = options.dialer.dial(address, pushes).await?;
         let (fit, subscribed, grace_ends) = tokio::join!(
             check_server(&driver, address, options.is_cluster()),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Batcher, Carrier, Doorbell, Doorbells, Priority, Progress, Redial, async_trait,
+    Batcher, Carrier, Priority, Progress, Redial, Waiters, Wakeup, async_trait,
 };
 use distlock_core::{Error, ErrorKind, Result};
 use redis::{Cmd, FromRedisValue, Pipeline, Value, cmd};
@@ -35,7 +35,7 @@ pub(crate) struct Reply {
     pub(crate) is_replicated: bool,
     pub(crate) connection: Arc<Connection>,
     /// For a claim that queues. It was installed before the request left, so it misses nothing.
-    pub(crate) doorbell: Option<Doorbell>,
+    pub(crate) wakeup: Option<Wakeup>,
 }
 
 struct Courier {
@@ -44,7 +44,7 @@ struct Courier {
     min_replicas: u16,
     /// Outlives connections, so that a late request from an old one still names a live channel.
     listener_id: String,
-    doorbells: Doorbells,
+    waiters: Waiters,
     connection: Redial<Connection>,
     progress: Progress,
 }
@@ -56,7 +56,7 @@ impl Line {
             address,
             min_replicas,
             listener_id: Uuid::new_v4().simple().to_string(),
-            doorbells: Doorbells::default(),
+            waiters: Waiters::default(),
             connection: Redial::default(),
             progress: Progress::default(),
         };
@@ -72,14 +72,14 @@ impl Line {
     }
 
     pub(crate) async fn send(&self, request: Request) -> Result<Reply> {
-        let doorbell = match &request.verb {
+        let wakeup = match &request.verb {
             Verb::Acquire(claim) if claim.queues() => {
-                Some(self.0.carrier().doorbells.install(claim))
+                Some(self.0.carrier().waiters.register(claim))
             }
             _ => None,
         };
         let reply = self.0.submit(request).await??;
-        Ok(Reply { doorbell, ..reply })
+        Ok(Reply { wakeup, ..reply })
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -109,7 +109,7 @@ impl Line {
         courier.connection.reset();
         courier.progress.give_up();
         self.0.abort();
-        courier.doorbells.ring_all();
+        courier.waiters.wake_all();
     }
 }
 
@@ -135,13 +135,8 @@ impl Courier {
     async fn connection(&self) -> Result<Arc<Connection>> {
         let open = || {
             self.progress.allow_for_dialing();
-            let (id, doorbells) = (&self.listener_id, &self.doorbells);
-            Box::pin(Connection::open(
-                &self.options,
-                &self.address,
-                id,
-                doorbells,
-            ))
+            let (id, waiters) = (&self.listener_id, &self.waiters);
+            Box::pin(Connection::open(&self.options, &self.address, id, waiters))
         };
         let connection = self.connection.get(open).await?;
         if !connection.listener.is_deaf() {
@@ -198,7 +193,7 @@ impl Courier {
                 value,
                 is_replicated,
                 connection: connection.clone(),
-                doorbell: None,
+                wakeup: None,
             }),
         };
         Ok(values.into_iter().map(reply).collect())

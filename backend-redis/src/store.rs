@@ -118,7 +118,7 @@ impl RedisStore {
         let validity = options.validity(claim.waiting_lease());
         let place = Place::new(Token::new(token), validity).recheck_in(recheck_in);
         let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
-        Ok(Acquired::Queued(match reply.doorbell {
+        Ok(Acquired::Queued(match reply.wakeup {
             Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
             Some(bell) => place.woken_by(bell),
             None => place,

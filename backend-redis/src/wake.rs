@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use distlock_core::backend::{Doorbells, Wake};
+use distlock_core::backend::{Waiters, Wake};
 use distlock_core::{ErrorKind, Name, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{PushInfo, PushKind, RedisResult, Value, cmd};
@@ -34,14 +34,14 @@ enum Event {
 /// The receiving side of a connection that is being opened.
 pub(crate) struct Inbox {
     subscription: Subscription,
-    waiters: Waiters,
+    notified: Notified,
     post: mpsc::UnboundedSender<Event>,
     events: mpsc::UnboundedReceiver<Event>,
 }
 
 /// The receiving side of an open connection.
 pub(crate) struct Listener {
-    waiters: Waiters,
+    notified: Notified,
     post: mpsc::UnboundedSender<Event>,
     _watch: JoinSet<()>,
 }
@@ -54,15 +54,15 @@ struct Subscription {
 
 /// Those who count on one connection.
 #[derive(Clone)]
-struct Waiters {
-    doorbells: Doorbells,
+struct Notified {
+    waiters: Waiters,
     is_deaf: Arc<AtomicBool>,
 }
 
 /// Lives in the driver's task, so it is dropped however the connection ends.
 struct Deliverer {
     channel: String,
-    waiters: Waiters,
+    notified: Notified,
     post: mpsc::UnboundedSender<Event>,
 }
 
@@ -70,22 +70,22 @@ struct Deliverer {
 struct Watch {
     driver: MultiplexedConnection,
     subscription: Subscription,
-    waiters: Waiters,
+    notified: Notified,
     is_cluster: bool,
     followed: HashSet<String>,
 }
 
 impl Inbox {
     /// Also returns what the driver must give its messages to.
-    pub(crate) fn new(channel: String, doorbells: Doorbells) -> (Self, impl AsyncPushSender) {
+    pub(crate) fn new(channel: String, waiters: Waiters) -> (Self, impl AsyncPushSender) {
         let (post, events) = mpsc::unbounded_channel();
-        let waiters = Waiters {
-            doorbells,
+        let notified = Notified {
+            waiters,
             is_deaf: Arc::default(),
         };
         let deliverer = Deliverer {
             channel: channel.clone(),
-            waiters: waiters.clone(),
+            notified: notified.clone(),
             post: post.clone(),
         };
         let deliver = move |push| {
@@ -97,7 +97,7 @@ impl Inbox {
                 channel,
                 is_active: false,
             },
-            waiters,
+            notified,
             post,
             events,
         };
@@ -117,14 +117,14 @@ impl Inbox {
         let watch = Watch {
             driver,
             subscription: self.subscription,
-            waiters: self.waiters.clone(),
+            notified: self.notified.clone(),
             is_cluster,
             followed: HashSet::new(),
         };
         let mut task = JoinSet::new();
         task.spawn(watch.run(self.events));
         Listener {
-            waiters: self.waiters,
+            notified: self.notified,
             post: self.post,
             _watch: task,
         }
@@ -134,7 +134,7 @@ impl Inbox {
 impl Listener {
     /// Whether the connection has ended or gone silent, and must be replaced.
     pub(crate) fn is_deaf(&self) -> bool {
-        self.waiters.is_deaf.load(Ordering::Acquire)
+        self.notified.is_deaf.load(Ordering::Acquire)
     }
 
     /// Wakes a claim on this lock when Redisson releases it.
@@ -151,21 +151,21 @@ impl Subscription {
     }
 }
 
-impl Waiters {
+impl Notified {
     fn abandon_connection(&self) {
         self.is_deaf.store(true, Ordering::Release);
-        self.doorbells.ring_all();
+        self.waiters.wake_all();
     }
 
     /// One claim per lock is enough, because any request hands a free lock to the first in line.
     fn ring_one_per_lock(&self, channels: &HashSet<String>) {
         let mut oldest = HashMap::new();
-        for claim in self.doorbells.claims() {
+        for claim in self.waiters.claims() {
             oldest.entry(claim.name().clone()).or_insert(claim.id());
         }
         for (name, id) in oldest {
             if channels.contains(&redisson_channel(&name)) {
-                self.doorbells.ring(id, Wake::Recheck);
+                self.waiters.wake(id, Wake::Recheck);
             }
         }
     }
@@ -184,13 +184,13 @@ impl Deliverer {
                     Some((id, token)) => (id, Wake::Granted(token.parse().ok()?)),
                     None => (text(1)?, Wake::Recheck),
                 };
-                self.waiters.doorbells.ring(id.parse().ok()?, wake);
+                self.notified.waiters.wake(id.parse().ok()?, wake);
             }
             PushKind::Message | PushKind::SMessage => {
                 _ = self.post.send(Event::Heard(text(0)?.to_owned()));
             }
             // The server ends a subscription to a shard channel whose slot has moved.
-            PushKind::SUnsubscribe => self.waiters.abandon_connection(),
+            PushKind::SUnsubscribe => self.notified.abandon_connection(),
             _ => {}
         }
         Some(())
@@ -199,7 +199,7 @@ impl Deliverer {
 
 impl Drop for Deliverer {
     fn drop(&mut self) {
-        self.waiters.abandon_connection();
+        self.notified.abandon_connection();
     }
 }
 
@@ -219,28 +219,28 @@ impl Watch {
             let is_fit = matches!(outcome, Ok(Ok(true)));
             if !is_fit {
                 tracing::debug!(?outcome, "giving up a connection to Redis");
-                return self.waiters.abandon_connection();
+                return self.notified.abandon_connection();
             }
         }
     }
 
     /// Whether the connection is worth keeping.
     async fn check(&mut self) -> RedisResult<bool> {
-        if !self.waiters.doorbells.is_empty() {
+        if !self.notified.waiters.is_empty() {
             if self.subscription.is_active {
                 // Any answer will do, even a refusal.
                 self.driver.send_packed_command(&cmd("PING")).await?;
             } else {
                 // Whether or not it works this time, the waiters have heard nothing so far.
                 _ = self.subscription.start(&mut self.driver).await;
-                self.waiters.doorbells.ring_all();
+                self.notified.waiters.wake_all();
             }
         }
         if self.followed.is_empty() {
             return Ok(true);
         }
         let mut unwanted = self.followed.clone();
-        for claim in self.waiters.doorbells.claims() {
+        for claim in self.notified.waiters.claims() {
             unwanted.remove(&redisson_channel(claim.name()));
         }
         if self.is_cluster {
@@ -284,7 +284,7 @@ impl Watch {
             }
         }
         if !changed.is_empty() {
-            self.waiters.ring_one_per_lock(&changed);
+            self.notified.ring_one_per_lock(&changed);
         }
         Ok(true)
     }

@@ -176,7 +176,7 @@ fn push_select(
     sql.push(")");
 }
 
-/// Does [`Scout::turns_ahead`](distlock_core::backend::Scout::turns_ahead).
+/// Does [`QueueReader::turns_ahead`](distlock_core::backend::QueueReader::turns_ahead).
 pub(crate) async fn turns_ahead(
     connection: &mut SqliteConnection,
     namespace: &str,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Doorbells, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    Acquired, Claim, Page, Poller, Release, Released, Renewal, Renewed, Scope, StoreUrl, Waiters,
+    async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use sqlx::sqlite::SqliteConnectOptions;
@@ -30,7 +30,7 @@ const LOCKS_PER_PAGE: u16 = 500;
 pub struct SqliteStore {
     writer: Writer,
     reader: Reader,
-    lookout: Lookout<Reader>,
+    poller: Poller<Reader>,
     scope: Scope,
 }
 
@@ -46,14 +46,9 @@ impl SqliteStore {
     pub async fn with_options(options: SqliteConnectOptions, scope: Scope) -> Result<Self> {
         let options = connection::configure(options)?;
         let namespace: Arc<str> = scope.namespace().unwrap_or_default().into();
-        let doorbells = Doorbells::default();
+        let waiters = Waiters::default();
         let reader = Reader::new(options.clone(), namespace.clone());
-        let start = Writer::start(
-            options.clone(),
-            namespace,
-            doorbells.clone(),
-            reader.clone(),
-        );
+        let start = Writer::start(options.clone(), namespace, waiters.clone(), reader.clone());
         let writer = tokio::time::timeout(OPEN_TIMEOUT, start)
             .await
             .map_err(|_| {
@@ -62,7 +57,7 @@ impl SqliteStore {
             })??;
         Ok(Self {
             writer,
-            lookout: Lookout::new(reader.clone(), doorbells),
+            poller: Poller::new(reader.clone(), waiters),
             reader,
             scope,
         })
@@ -80,7 +75,7 @@ impl SqliteStore {
 impl DistLock for SqliteStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
         match self.writer.submit(Request::Acquire(claim.clone())).await? {
-            Reply::Acquired(answer) => Ok(self.lookout.watch(claim, answer)),
+            Reply::Acquired(answer) => Ok(self.poller.watch(claim, answer)),
             _ => unreachable!("each request gets its own kind of reply"),
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::backend::{Queue, Scout, async_trait};
+use distlock_core::backend::{Queue, QueueReader, async_trait};
 use distlock_core::{Error, Name, Result, Token};
 use sqlx::SqliteConnection;
 use sqlx::sqlite::SqliteConnectOptions;
@@ -93,7 +93,7 @@ impl Reader {
 }
 
 #[async_trait]
-impl Scout for Reader {
+impl QueueReader for Reader {
     const BUSY_PAUSE: Duration = Duration::from_millis(1);
     const IDLE_PAUSE: Duration = Duration::from_millis(40);
     const FAR_PAUSE: Duration = Duration::from_millis(750);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use distlock_core::backend::{Backlog, Doorbells, Priority};
+use distlock_core::backend::{Backlog, Priority, Waiters};
 use distlock_core::{Error, Result};
 use parking_lot::Mutex;
 use sqlx::sqlite::SqliteConnectOptions;
@@ -35,7 +35,7 @@ impl Writer {
     pub(crate) async fn start(
         options: SqliteConnectOptions,
         namespace: Arc<str>,
-        doorbells: Doorbells,
+        waiters: Waiters,
         reader: Reader,
     ) -> Result<Self> {
         let no_thread = |why| Error::unavailable("cannot start a thread").with_source(why);
@@ -45,7 +45,7 @@ impl Writer {
         let mut worker = Worker {
             options,
             namespace,
-            doorbells,
+            waiters,
             inbox: inbox.clone(),
             session: None,
             reader,
@@ -90,7 +90,7 @@ fn ended(_: oneshot::error::RecvError) -> Error {
 struct Worker {
     options: SqliteConnectOptions,
     namespace: Arc<str>,
-    doorbells: Doorbells,
+    waiters: Waiters,
     inbox: Arc<Inbox>,
     session: Option<Session>,
     reader: Reader,
@@ -153,7 +153,7 @@ impl Worker {
             session.in_turn(write).await?
         };
         self.session = Some(session);
-        (queues.iter()).for_each(|queue| self.doorbells.ring_holders(queue));
+        (queues.iter()).for_each(|queue| self.waiters.wake_holders(queue));
         Ok(replies)
     }
 }

@@ -1,7 +1,8 @@
 //! The one error type.
 
-use std::fmt;
+use std::error::Error as _;
 use std::sync::Arc;
+use std::{fmt, io};
 
 /// A result whose error is distlock's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -44,6 +45,8 @@ impl fmt::Display for ErrorKind {
 }
 
 /// A failure: its [kind](Error::kind), the lock it concerns, and the driver's error as its source.
+///
+/// `{}` prints what went wrong, and the remedy if there is one. `{:#}` adds the sources.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Details>);
@@ -53,7 +56,9 @@ struct Details {
     kind: ErrorKind,
     message: String,
     name: Option<String>,
+    server: Option<String>,
     unsent: bool,
+    server_full: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -64,7 +69,9 @@ impl Error {
             kind,
             message: message.into(),
             name: None,
+            server: None,
             unsent: false,
+            server_full: false,
             source: None,
         }))
     }
@@ -89,7 +96,25 @@ impl Error {
         Self::new(ErrorKind::Unsupported, message)
     }
 
-    /// Records the error that caused this one.
+    /// An [`ErrorKind::Unavailable`] error that says in plain words how a connection failed.
+    pub fn network(cause: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        Self::unavailable(match cause.kind() {
+            ConnectionRefused => "nothing listens there; check the port, and that the server runs",
+            ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof | NotConnected => {
+                "the connection was closed"
+            }
+            HostUnreachable | NetworkUnreachable | NetworkDown => "there is no route to it",
+            TimedOut => "no answer came in time",
+            NotFound => "its socket does not exist",
+            PermissionDenied => "this process may not connect to it",
+            // The standard library gives a failed lookup no kind.
+            _ if cause.to_string().contains("lookup address") => "its name cannot be resolved",
+            _ => "the connection failed",
+        })
+    }
+
+    /// Records the error that caused this one. The message should not repeat it.
     #[must_use]
     pub fn with_source(
         mut self,
@@ -108,6 +133,26 @@ impl Error {
     pub fn with_unsent(mut self, unsent: bool) -> Self {
         self.0.unsent = unsent;
         self
+    }
+
+    /// Records what was reached, such as `Redis at cache:6379`, unless the error says so already.
+    #[must_use]
+    pub fn with_server(mut self, server: impl Into<String>) -> Self {
+        self.0.server.get_or_insert_with(|| server.into());
+        self
+    }
+
+    /// Records that the server runs, but has no room for another connection.
+    #[must_use]
+    pub fn with_server_full(mut self) -> Self {
+        self.0.server_full = true;
+        self
+    }
+
+    /// Whether the server runs, but had no room for another connection. There is room again as
+    /// other clients finish, so a caller that would wait for a busy lock can wait for this too.
+    pub fn is_server_full(&self) -> bool {
+        self.0.server_full
     }
 
     pub(crate) fn is_unsent(&self) -> bool {
@@ -135,7 +180,20 @@ impl fmt::Display for Details {
         if let Some(name) = &self.name {
             write!(f, "lock {name:?}: ")?;
         }
-        write!(f, "{}: {}", self.kind, self.message)
+        write!(f, "{}: ", self.kind)?;
+        if let Some(server) = &self.server {
+            write!(f, "{server}: ")?;
+        }
+        let mut text = self.message.clone();
+        let sources = std::iter::successors(self.source(), |&source| source.source());
+        for source in sources.take_while(|_| f.alternate()) {
+            let source = source.to_string();
+            // Drivers often repeat their source in their own message.
+            if !text.contains(&source) {
+                text = format!("{text}: {source}");
+            }
+        }
+        f.write_str(&text)
     }
 }
 

@@ -14,7 +14,7 @@ mod status;
 mod tests;
 mod token;
 
-pub use crate::backend::{DistLock, Limits};
+pub use crate::backend::{Credentials, DistLock, Limits};
 pub use crate::client::{Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Watchdog};
 pub use crate::error::{CheckedRunError, Error, ErrorKind, Result, RunError};
 pub use crate::memory::MemoryStore;

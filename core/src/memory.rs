@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::backend::{
-    Acquired, Claim, Doorbells, Limits, Page, Queue, QueuedClaim, Release, Released, Renewal,
-    Renewed, Scope, StoreUrl, async_trait,
+    Acquired, Claim, Limits, Page, Queue, QueuedClaim, Release, Released, Renewal, Renewed, Scope,
+    StoreUrl, Waiters, async_trait,
 };
 use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 
@@ -32,7 +32,7 @@ use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 #[derive(Clone, Debug, Default)]
 pub struct MemoryStore {
     table: Arc<Mutex<Table>>,
-    doorbells: Doorbells,
+    waiters: Waiters,
     scope: Scope,
 }
 
@@ -95,7 +95,7 @@ impl MemoryStore {
         table.sweep(now);
         let mut queue = Queue::new(table.locks.remove(&key).unwrap_or_default(), now);
         if queue.met_expired() {
-            self.doorbells.ring_holders(&queue);
+            self.waiters.wake_holders(&queue);
         }
         let outcome = step(&mut queue, &mut table.last_token);
         let claims = queue.into_claims();
@@ -110,7 +110,7 @@ impl MemoryStore {
             let released = step(queue);
             queue
                 .wakes()
-                .for_each(|(id, wake)| self.doorbells.ring(id, wake));
+                .for_each(|(id, wake)| self.waiters.wake(id, wake));
             released
         })
     }
@@ -126,7 +126,7 @@ impl DistLock for MemoryStore {
             };
             match queue.acquire(claim, next_token) {
                 Acquired::Queued(place) => {
-                    Acquired::Queued(place.woken_by(self.doorbells.install(claim)))
+                    Acquired::Queued(place.woken_by(self.waiters.register(claim)))
                 }
                 settled => settled,
             }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use distlock::backend::{Acquired, Claim, Release, Released, Renewal, Renewed};
-use distlock::{DistLock, Limits, Result};
+use distlock::{DistLock, Limits, Name, Result};
 use tokio::runtime::Handle;
 
 #[derive(Clone, Copy, Default)]
@@ -81,6 +81,10 @@ impl DistLock for Counted {
             store: self.store.for_watchdog(runtime)?,
             counts: self.counts.clone(),
         }))
+    }
+
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.store.ping(name).await
     }
 
     fn reconnect(&self) {

@@ -107,6 +107,10 @@ impl DistLock for Confined {
         }))
     }
 
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.store.ping(&self.stored(name)?).await
+    }
+
     fn reconnect(&self) {
         self.store.reconnect();
     }

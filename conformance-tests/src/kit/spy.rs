@@ -74,6 +74,10 @@ impl DistLock for Spy {
         }))
     }
 
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.store.ping(name).await
+    }
+
     fn reconnect(&self) {
         self.store.reconnect();
     }

@@ -75,6 +75,14 @@ pub trait DistLock: Send + Sync + 'static {
         None
     }
 
+    /// Makes one cheap round trip that changes nothing, over the connection that would renew `name`.
+    ///
+    /// The client calls it on the [watchdog's handle](Self::for_watchdog) before it hands out its
+    /// first guard, so that no guard depends on a connection that is yet to be made.
+    async fn ping(&self, _name: &Name) -> Result<()> {
+        Ok(())
+    }
+
     /// Called when a request went unanswered: gives up the present connections, so that the next
     /// request dials afresh. It must not block, and may be called outside any runtime.
     fn reconnect(&self) {}

@@ -5,32 +5,43 @@
 mod backlog;
 mod batcher;
 mod claim;
+mod connection;
+mod deprecated;
 mod dist_lock;
-mod doorbells;
 mod limits;
-mod lookout;
+mod login;
+mod poller;
 mod progress;
 mod queue;
-mod redial;
 mod reply;
 mod request;
 mod scope;
+mod secret_file;
 mod store_url;
+mod tls;
+mod waiters;
 
 pub use async_trait::async_trait;
 
 pub use self::backlog::{Backlog, Priority};
 pub use self::batcher::{Batcher, Carrier};
 pub use self::claim::{Claim, ClaimId};
+pub use self::connection::{DIAL_TIMEOUT, Dialer, ManagedConnection};
+#[allow(deprecated)]
+pub use self::deprecated::{Doorbell, Doorbells, Lookout, Redial};
 pub use self::dist_lock::DistLock;
-pub use self::doorbells::{Doorbell, Doorbells};
 pub use self::limits::Limits;
-pub use self::lookout::{Lookout, Scout};
+pub use self::login::{Credentials, Login};
+#[doc(hidden)]
+#[deprecated = "use QueueReader"]
+pub use self::poller::QueueReader as Scout;
+pub use self::poller::{Poller, QueueReader};
 pub use self::progress::Progress;
 pub use self::queue::{Queue, QueuedClaim};
-pub use self::redial::Redial;
 pub use self::reply::{Acquired, Grant, Page, Place, Released, Renewed, Wake};
 pub use self::request::{Release, Renewal};
 pub use self::scope::Scope;
 pub use self::store_url::{Endpoint, StoreUrl};
+pub use self::tls::{Certificates, TlsOptions};
+pub use self::waiters::{Waiters, Wakeup};
 pub use crate::mode::holders;

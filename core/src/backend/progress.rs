@@ -14,6 +14,8 @@ const MOST_PATIENCE: Duration = Duration::from_secs(4);
 
 /// Follows the exchanges on one connection, so that
 /// [`DistLock::reconnect`](super::DistLock::reconnect) can spare one that still answers.
+///
+/// A [`ManagedConnection`](super::ManagedConnection) has one built in.
 #[derive(Debug)]
 pub struct Progress(Mutex<State>);
 

@@ -1,12 +1,14 @@
 //! URLs, read the same way for every store.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 use url::{Url, form_urlencoded};
 
-use super::Scope;
+use super::login::Callback;
+use super::{Credentials, Login, Scope};
 use crate::{Error, Result};
 
 const NAMESPACE: &str = "namespace";
@@ -24,6 +26,7 @@ pub struct StoreUrl {
     fragment: Option<String>,
     options: Vec<(String, String)>,
     scope: Scope,
+    callback: Option<Callback>,
 }
 
 impl StoreUrl {
@@ -47,6 +50,7 @@ impl StoreUrl {
                 .into_owned()
                 .collect(),
             scope: Scope::default(),
+            callback: None,
         };
         // Anything else is likely the rest of a password, cut at a `?` or `#`.
         let mut words = url
@@ -66,6 +70,43 @@ impl StoreUrl {
         url.options
             .retain(|(key, _)| key != NAMESPACE && key != TOKEN_BASE);
         Ok(url)
+    }
+
+    /// Has the store call `callback` at each login, in place of a password in the URL.
+    ///
+    /// `distlock::connect_with_credentials` has the details.
+    #[must_use]
+    pub fn with_credentials<F, E>(
+        mut self,
+        callback: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Credentials, E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        self.callback = Some(Callback::new(callback));
+        self
+    }
+
+    /// The user before the hosts, with the password from there, from
+    /// [`password_file`](Login::PASSWORD_FILE) or from the [callback](Self::with_credentials).
+    ///
+    /// Fails if several of those are given, or the file cannot be read.
+    pub fn login(&self) -> Result<Login> {
+        let first = &self.endpoints()?[0];
+        self.login_as(first.user(), first.password())
+    }
+
+    /// Like [`login`](Self::login), for a URL that has its user and password somewhere else.
+    pub fn login_as(&self, user: Option<String>, password: Option<String>) -> Result<Login> {
+        let mut login = Login::fixed(user, password);
+        if let Some(path) = self.option::<PathBuf>(Login::PASSWORD_FILE)? {
+            login = login.with_password_file(Login::PASSWORD_FILE, &path)?;
+        }
+        match self.callback.clone() {
+            Some(callback) => login.with_callback(callback),
+            None => Ok(login),
+        }
     }
 
     /// The scheme, in lower case.

@@ -63,6 +63,10 @@ impl Acquisition<'_> {
                 }
             }
         }
+        if let Some(watchdog) = self.shared.watchdog.as_ref().filter(|_| !self.terms.fixed) {
+            let claim = &taken[0].claim.entry.claim;
+            watchdog.connect(claim.name(), claim.lease()).await;
+        }
         self.start_holds(&mut taken).await?;
         taken.sort_by_key(|one| one.position);
         Ok(Outcome::Held(taken))

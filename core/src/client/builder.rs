@@ -11,6 +11,7 @@ use super::pending_releases::{PendingReleases, WaitBeforeExit};
 use super::requests::Requests;
 use super::shared::Shared;
 use super::watchdog::{Watchdog, WatchdogTask};
+use super::watchdog_store::{WatchdogConnector, WatchdogStore};
 use crate::backend::Claim;
 use crate::name::check_text;
 use crate::{DistLock, Error, Limits, Result};
@@ -74,9 +75,12 @@ impl ClientBuilder {
         let place = self.watchdog.unwrap_or_else(Watchdog::for_this_clock);
         let on_own_thread = place == Watchdog::OwnThread;
         let (runtime, keep_alive) = place.runtime()?;
-        let own_connection = on_own_thread
+        let watchdog_store = on_own_thread
             .then(|| store.for_watchdog(&runtime))
-            .flatten();
+            .flatten()
+            .map(|own| Arc::new(WatchdogStore::new(own, &store)));
+        let connector =
+            (watchdog_store.as_ref()).map(|store| WatchdogConnector::new(store, runtime.clone()));
         let claims = Arc::new(Claims::new(
             store.limits(),
             PendingReleases::new(on_own_thread),
@@ -85,7 +89,7 @@ impl ClientBuilder {
         let token_base = store.token_base();
         let watchdog = WatchdogTask {
             claims: claims.clone(),
-            requests: Requests::new(own_connection.unwrap_or(store)),
+            requests: Requests::new(watchdog_store.map_or(store, |own| own)),
             callers: requests.admission.clone(),
         };
         runtime.spawn(watchdog.run(timeout, keep_alive));
@@ -95,6 +99,7 @@ impl ClientBuilder {
                 claims,
                 requests,
                 local_queues: LocalQueues::default(),
+                watchdog: connector,
                 token_base,
                 timeout,
                 label: label.into(),

@@ -56,6 +56,9 @@ impl Client {
         claims.pending_releases.take_failure();
         claims.close();
         claims.pending_releases.finished(*timeout).await?;
+        if let Some(watchdog) = &self.shared.watchdog {
+            watchdog.disconnected().await;
+        }
         claims.pending_releases.take_failure().map_or(Ok(()), Err)
     }
 }

@@ -25,6 +25,8 @@ mod wait;
 
 mod shared;
 
+mod watchdog_store;
+
 // The claims, and the requests for them.
 mod claims;
 mod local_queue;

@@ -12,6 +12,7 @@ use super::claims::{Claims, Entry};
 use super::local_queue::LocalQueues;
 use super::requests::Requests;
 use super::telemetry;
+use super::watchdog_store::WatchdogConnector;
 use crate::Result;
 use crate::backend::{Claim, Released};
 
@@ -20,6 +21,8 @@ pub(super) struct Shared {
     pub(super) claims: Arc<Claims>,
     pub(super) requests: Requests,
     pub(super) local_queues: LocalQueues,
+    /// `None` if the watchdog uses the callers' connections.
+    pub(super) watchdog: Option<WatchdogConnector>,
     pub(super) token_base: i64,
     pub(super) timeout: Duration,
     pub(super) label: Arc<str>,

@@ -59,11 +59,11 @@ pub(super) fn renewed() {
 }
 
 pub(super) fn renewal_refused(claim: &Claim, error: &Error) {
-    warn!(lock = %claim.name(), %error, "cannot renew");
+    warn!(lock = %claim.name(), error = format!("{error:#}"), "cannot renew");
 }
 
 pub(super) fn release_abandoned(claim: &Claim, error: &Error) {
-    warn!(lock = %claim.name(), %error, "cannot release; the claim is left to expire");
+    warn!(lock = %claim.name(), error = format!("{error:#}"), "cannot release; the claim is left to expire");
 }
 
 pub(super) fn request_failed(error: &Error) {

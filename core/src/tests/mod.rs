@@ -2,9 +2,9 @@
 
 mod batcher;
 mod client;
-mod lookout;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod overload;
+mod poller;
 mod simulation;
 mod store_url;

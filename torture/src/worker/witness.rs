@@ -79,6 +79,10 @@ impl DistLock for Witness {
         Some(Arc::new(Self(self.0.for_watchdog(runtime)?)))
     }
 
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.0.ping(name).await
+    }
+
     fn reconnect(&self) {
         self.0.reconnect();
     }

@@ -1,4 +1,6 @@
-//! A shared connection that is opened on first use and can be given up.
+//! Released items that newer ones replace.
+
+#![allow(deprecated)]
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,9 +8,50 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use super::{Claim, ClaimId, Poller, Queue, Waiters, Wake, Wakeup};
 use crate::Result;
 
+#[doc(hidden)]
+#[deprecated = "use Waiters"]
+pub type Doorbells = Waiters;
+
+#[doc(hidden)]
+#[deprecated = "use Wakeup"]
+pub type Doorbell = Wakeup;
+
+#[doc(hidden)]
+#[deprecated = "use Poller"]
+pub type Lookout<S> = Poller<S>;
+
+impl Waiters {
+    #[doc(hidden)]
+    #[deprecated = "use register"]
+    pub fn install(&self, claim: &Claim) -> Wakeup {
+        self.register(claim)
+    }
+
+    #[doc(hidden)]
+    #[deprecated = "use wake"]
+    pub fn ring(&self, id: ClaimId, wake: Wake) {
+        self.wake(id, wake);
+    }
+
+    #[doc(hidden)]
+    #[deprecated = "use wake_all"]
+    pub fn ring_all(&self) {
+        self.wake_all();
+    }
+
+    #[doc(hidden)]
+    #[deprecated = "use wake_holders"]
+    pub fn ring_holders(&self, queue: &Queue) {
+        self.wake_holders(queue);
+    }
+}
+
 /// A shared connection, opened on first use by one caller at a time.
+#[doc(hidden)]
+#[deprecated = "use ManagedConnection"]
 pub struct Redial<T>(Mutex<Arc<OnceCell<Arc<T>>>>);
 
 impl<T> Redial<T> {

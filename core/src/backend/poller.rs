@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Acquired, Claim, ClaimId, Doorbells, Queue, Wake};
+use super::{Acquired, Claim, ClaimId, Queue, Waiters};
 use crate::{Name, Result, Token};
 
 /// Large polls are spaced out by this much for each claim that they read, up to [`LONGEST_PAUSE`].
@@ -21,13 +21,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 /// A count costs about as much as reading this many claims.
 const CLAIMS_PER_COUNT: usize = 4;
 
-/// Reads queues for a [`Lookout`].
+/// Reads queues for a [`Poller`].
 ///
 /// So that long queues stay cheap, have [`look`](Self::look) read only the head of each, and give
 /// [`turns_ahead`](Self::turns_ahead), [`NEAR_TURNS`](Self::NEAR_TURNS) and
 /// [`FAR_PAUSE`](Self::FAR_PAUSE) for the waiters beyond it.
 #[async_trait]
-pub trait Scout: Send + Sync + 'static {
+pub trait QueueReader: Send + Sync + 'static {
     /// The pause between polls while a waiter is next in a queue that has just moved.
     const BUSY_PAUSE: Duration;
     /// The pause between polls while nothing moves.
@@ -54,15 +54,15 @@ pub trait Scout: Send + Sync + 'static {
 
 /// Polls while any claim waits, and wakes those whose turn has come.
 ///
-/// The poll runs in a task of its own, on the runtime of a waiter, and ends with the lookout.
-pub struct Lookout<S> {
+/// The poll runs in a task of its own, on the runtime of a waiter, and ends with the poller.
+pub struct Poller<S> {
     shared: Arc<Shared<S>>,
     task: Mutex<JoinSet<()>>,
 }
 
 struct Shared<S> {
-    scout: S,
-    doorbells: Doorbells,
+    reader: S,
+    waiters: Waiters,
     state: Mutex<State>,
     new_waiter: Notify,
 }
@@ -77,12 +77,12 @@ struct State {
 /// The client's first waiter on each name. Its others cannot hold before that one does.
 type FirstWaiters = BTreeMap<Name, (Token, ClaimId)>;
 
-impl<S: Scout> Lookout<S> {
-    /// A lookout that reads through `scout` and rings `doorbells`.
-    pub fn new(scout: S, doorbells: Doorbells) -> Self {
+impl<S: QueueReader> Poller<S> {
+    /// A poller that reads through `reader` and wakes `waiters`.
+    pub fn new(reader: S, waiters: Waiters) -> Self {
         let shared = Arc::new(Shared {
-            scout,
-            doorbells,
+            reader,
+            waiters,
             state: Mutex::default(),
             new_waiter: Notify::new(),
         });
@@ -99,11 +99,11 @@ impl<S: Scout> Lookout<S> {
         };
         // The poll sees expiry too, so waiters need not each come back for it.
         place.recheck_in = None;
-        let (doorbell, was_polling) = {
+        let (wakeup, was_polling) = {
             let mut state = self.shared.state.lock();
             state.tokens.insert(claim.id(), place.token);
-            let doorbell = self.shared.doorbells.install(claim);
-            (doorbell, std::mem::replace(&mut state.polling, true))
+            let wakeup = self.shared.waiters.register(claim);
+            (wakeup, std::mem::replace(&mut state.polling, true))
         };
         if was_polling {
             self.shared.new_waiter.notify_one();
@@ -112,35 +112,20 @@ impl<S: Scout> Lookout<S> {
             while task.try_join_next().is_some() {}
             task.spawn(PollTask(Some(self.shared.clone())).run());
         }
-        Acquired::Queued(place.woken_by(doorbell))
+        Acquired::Queued(place.woken_by(wakeup))
     }
 }
 
-impl<S> fmt::Debug for Lookout<S> {
+impl<S> fmt::Debug for Poller<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lookout").finish_non_exhaustive()
-    }
-}
-
-impl Doorbells {
-    /// Wakes the claims that hold in a queue that was just read.
-    pub fn ring_holders(&self, queue: &Queue) {
-        for holder in queue.split().0 {
-            // A renewal may be on its way to a record that looks expired. Only a write settles it.
-            let wake = if queue.met_expired() {
-                Wake::Recheck
-            } else {
-                Wake::Granted(holder.token)
-            };
-            self.ring(holder.id, wake);
-        }
+        f.debug_struct("Poller").finish_non_exhaustive()
     }
 }
 
 /// Holds the shared state for as long as it is the task that polls.
 struct PollTask<S>(Option<Arc<Shared<S>>>);
 
-impl<S: Scout> PollTask<S> {
+impl<S: QueueReader> PollTask<S> {
     async fn run(mut self) {
         let Some(shared) = self.0.clone() else { return };
         let mut last_poll = Findings::default();
@@ -167,8 +152,8 @@ impl<S: Scout> PollTask<S> {
         let mut state = shared.state.lock();
         let known = std::mem::take(&mut state.tokens);
         let mut waiters = FirstWaiters::new();
-        for claim in shared.doorbells.claims() {
-            // A doorbell that the store installed by itself has no token, and counts as first.
+        for claim in shared.waiters.claims() {
+            // A wakeup that the store installed by itself has no token, and counts as first.
             let token = known.get(&claim.id()).copied().unwrap_or(Token::new(0));
             state.tokens.insert(claim.id(), token);
             let waiter = (token, claim.id());
@@ -189,18 +174,18 @@ impl<S> Drop for PollTask<S> {
         // Its runtime is gone. Waiters on other runtimes come back, and start another poll.
         if let Some(shared) = self.0.take() {
             shared.state.lock().polling = false;
-            shared.doorbells.ring_all();
+            shared.waiters.wake_all();
         }
     }
 }
 
-impl<S: Scout> Shared<S> {
+impl<S: QueueReader> Shared<S> {
     /// Counts for the waiters that were `unseen`, and reads the queues of all that are not far back.
     async fn poll(&self, waiters: FirstWaiters, unseen: &HashSet<ClaimId>) -> Result<Findings> {
         let mut turns: HashMap<_, _> = waiters.values().map(|&(_, id)| (id, 0.0)).collect();
         let counts = (waiters.iter().filter(|(_, (_, id))| unseen.contains(id))).map(
             |(name, &(token, id))| async move {
-                (self.scout.turns_ahead(name, token).await).map(|turns| (id, turns))
+                (self.reader.turns_ahead(name, token).await).map(|turns| (id, turns))
             },
         );
         let counts = try_join_all(Vec::from_iter(counts)).await?;
@@ -214,11 +199,11 @@ impl<S: Scout> Shared<S> {
         let queues = if names.is_empty() {
             Vec::new()
         } else {
-            self.scout.look(names).await?
+            self.reader.look(names).await?
         };
         let mut unseen: HashSet<_> = turns.keys().copied().collect();
         for queue in queues {
-            self.doorbells.ring_holders(&queue);
+            self.waiters.wake_holders(&queue);
             let mut ahead = 0.0;
             for claim in queue.into_claims() {
                 if unseen.remove(&claim.id) {
@@ -249,7 +234,7 @@ struct Findings {
 }
 
 impl Findings {
-    fn least_pause<S: Scout>(&self) -> Duration {
+    fn least_pause<S: QueueReader>(&self) -> Duration {
         (PAUSE_PER_CLAIM * self.claims_read)
             .min(LONGEST_PAUSE)
             .max(S::BUSY_PAUSE)
@@ -296,7 +281,7 @@ impl History {
         }
     }
 
-    fn pause<S: Scout>(&self) -> Duration {
+    fn pause<S: QueueReader>(&self) -> Duration {
         let (moved_at, turns) = self.present;
         // Sooner the nearer the front, and later the longer the queue has stood still.
         let near = S::BUSY_PAUSE.mul_f64(turns.max(1.0)) + moved_at.elapsed() / 8;

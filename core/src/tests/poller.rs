@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use crate::backend::{
-    Acquired, Claim, Doorbells, Lookout, Place, Queue, QueuedClaim, Scout, Wake, async_trait,
+    Acquired, Claim, Place, Poller, Queue, QueueReader, QueuedClaim, Waiters, Wake, async_trait,
 };
 use crate::{Mode, Name, Result, Token};
 
@@ -27,7 +27,7 @@ struct State {
 struct Store(Arc<Mutex<State>>);
 
 #[async_trait]
-impl Scout for Store {
+impl QueueReader for Store {
     const BUSY_PAUSE: Duration = Duration::from_millis(1);
     const IDLE_PAUSE: Duration = Duration::from_millis(40);
     const FAR_PAUSE: Duration = Duration::from_millis(750);
@@ -51,11 +51,11 @@ impl Scout for Store {
     }
 }
 
-/// A scout that gives only what the trait requires.
+/// A reader that gives only what the trait requires.
 struct Minimal(Store);
 
 #[async_trait]
-impl Scout for Minimal {
+impl QueueReader for Minimal {
     const BUSY_PAUSE: Duration = Store::BUSY_PAUSE;
     const IDLE_PAUSE: Duration = Store::IDLE_PAUSE;
 
@@ -80,13 +80,13 @@ impl Store {
     }
 
     /// Queues a waiter, whose task ends when it is granted.
-    fn wait(&self, scout: impl Scout, mode: Mode) -> JoinHandle<()> {
+    fn wait(&self, reader: impl QueueReader, mode: Mode) -> JoinHandle<()> {
         let (claim, token) = self.add(mode);
-        let lookout = Lookout::new(scout, Doorbells::default());
+        let poller = Poller::new(reader, Waiters::default());
         tokio::spawn(async move {
             let queued = Acquired::Queued(Place::new(token, LEASE));
-            let Acquired::Queued(place) = lookout.watch(&claim, queued) else {
-                panic!("the lookout changed the answer");
+            let Acquired::Queued(place) = poller.watch(&claim, queued) else {
+                panic!("the poller changed the answer");
             };
             assert_eq!(place.wake.unwrap().await, Wake::Granted(token));
         })
@@ -164,7 +164,7 @@ async fn a_waiter_that_is_next_stays_quick_behind_any_number_of_claims() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_scout_that_cannot_count_keeps_to_its_idle_pause() {
+async fn a_reader_that_cannot_count_keeps_to_its_idle_pause() {
     let store = Store::with(&[Mode::Exclusive; 200]);
     let waiter = store.wait(Minimal(store.clone()), Mode::Exclusive);
     sleep(LEASE).await;
