@@ -7,6 +7,8 @@ use crate::kit::*;
 cases! {
     holds_and_waits_survive_connections_that_fall_silent: [With(Link)],
     holds_and_waits_survive_connections_that_are_closed: [With(Link)],
+    a_new_guard_needs_no_new_connection: [With(Link), Scratch],
+    a_client_that_can_open_no_more_connections_keeps_its_locks: [With(Link)],
     a_hold_survives_a_brief_cut: [With(Link)],
     a_hold_survives_a_brief_silence: [With(Link)],
     a_silent_holder_hears_before_the_next_is_granted: [With(Link)],
@@ -35,7 +37,7 @@ async fn survive_on_new_connections(cx: &Context, fault: Fault) -> Result<()> {
     let (b, (a, proxy), ttl) = (cx.actor().await?, cx.linked().await?, 2 * cx.ttl());
     let (held, blocker) = (take(a.lock("x").ttl(ttl)).await?, take(b.lock("y")).await?);
     let waiter = a.enqueue(a.lock("y").ttl(ttl)).await?;
-    // By now the watchdog has its connection too.
+    // So that the fault falls between two renewals.
     sleep(ttl / 2).await;
     proxy.apply(fault);
     sleep(ttl).await;
@@ -48,6 +50,30 @@ async fn survive_on_new_connections(cx: &Context, fault: Fault) -> Result<()> {
     linger().await;
     busy(b.lock("x")).await?;
     still_holds(&held).await
+}
+
+/// A full server, a changed password and a firewall all keep old connections and refuse new ones.
+async fn a_new_guard_needs_no_new_connection(cx: Context) -> Result<()> {
+    let (b, (a, proxy), ttl) = (cx.actor().await?, cx.linked().await?, 2 * cx.ttl());
+    let guard = take(a.lock("x").ttl(ttl)).await?;
+    proxy.apply(Fault::Refuse);
+    // With the runtime blocked, the connection that brought the grant is of no use.
+    std::thread::sleep(ttl + cx.slack());
+    busy(b.lock("x")).await?;
+    still_holds(&guard).await
+}
+
+async fn a_client_that_can_open_no_more_connections_keeps_its_locks(cx: Context) -> Result<()> {
+    let (b, (a, proxy), ttl) = (cx.actor().await?, cx.linked().await?, 2 * cx.ttl());
+    // A fixed lease opens what the callers need, and nothing for the watchdog.
+    cycle(a.lock("x").lease(ttl)).await?;
+    proxy.apply(Fault::Refuse);
+    let guard = take(a.lock("x").ttl(ttl)).await?;
+    sleep(ttl + cx.slack()).await;
+    busy(b.lock("x")).await?;
+    guard.check()?;
+    drop(guard);
+    take_by(cx.soon(), b.lock("x")).await.map(drop)
 }
 
 async fn a_hold_survives_a_brief_cut(cx: Context) -> Result<()> {

@@ -2,6 +2,8 @@
 
 mod batcher;
 mod client;
+mod connection;
+mod login;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod overload;
