@@ -22,11 +22,11 @@ use crate::wake::Reader;
 /// Small enough that other processes never wait long for their turn.
 const MAX_BATCH: usize = 256;
 
-type Inbox = Mutex<Backlog<Request, Result<Reply>>>;
+type Pending = Mutex<Backlog<Request, Result<Reply>>>;
 
 /// The handle of the thread, which ends when this is dropped.
 pub(crate) struct Writer {
-    inbox: Arc<Inbox>,
+    pending: Arc<Pending>,
     wake: mpsc::SyncSender<()>,
 }
 
@@ -41,12 +41,12 @@ impl Writer {
         let no_thread = |why| Error::unavailable("cannot start a thread").with_source(why);
         let (wake, woken) = mpsc::sync_channel(1);
         let (report, opened) = oneshot::channel();
-        let inbox = Arc::<Inbox>::default();
+        let pending = Arc::<Pending>::default();
         let mut worker = Worker {
             options,
             namespace,
             waiters,
-            inbox: inbox.clone(),
+            pending: pending.clone(),
             session: None,
             reader,
         };
@@ -67,7 +67,7 @@ impl Writer {
         let thread = std::thread::Builder::new().name("distlock-sqlite".into());
         thread.spawn(run).map_err(no_thread)?;
         opened.await.map_err(ended)??;
-        Ok(Self { inbox, wake })
+        Ok(Self { pending, wake })
     }
 
     /// If cancelled before its batch begins, the request is not written.
@@ -77,7 +77,7 @@ impl Writer {
             Request::Release(_) | Request::Evict(..) => Priority::Release,
             Request::Acquire(_) => Priority::Other,
         };
-        let reply = self.inbox.lock().push(priority, request);
+        let reply = self.pending.lock().push(priority, request);
         _ = self.wake.try_send(());
         reply.await.map_err(ended)?
     }
@@ -91,7 +91,7 @@ struct Worker {
     options: SqliteConnectOptions,
     namespace: Arc<str>,
     waiters: Waiters,
-    inbox: Arc<Inbox>,
+    pending: Arc<Pending>,
     session: Option<Session>,
     reader: Reader,
 }
@@ -99,7 +99,7 @@ struct Worker {
 impl Worker {
     async fn empty_inbox(&mut self) {
         loop {
-            let (requests, callers) = self.inbox.lock().take_batch(MAX_BATCH);
+            let (requests, callers) = self.pending.lock().take_batch(MAX_BATCH);
             if requests.is_empty() {
                 return;
             }
