@@ -17,12 +17,13 @@ mod guard;
 mod lock;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 
 pub use self::guard::{Guard, Hold};
 pub use self::lock::{Lock, Owner};
-use crate::{ClaimStatus, ClientBuilder, Error, Limits, LockStatus, Result, Token};
+use crate::{ClaimStatus, ClientBuilder, Error, Limits, LockStatus, Result, Ticket, Token};
 
 /// Connects to the store that a URL names, as [`crate::connect`] does.
 pub fn connect(url: impl AsRef<str>) -> Result<Client> {
@@ -67,6 +68,17 @@ impl Client {
             owner: self.client.owner(),
             driver: self.driver.clone(),
         }
+    }
+
+    /// Restarts a ticket's lease, and says how long its lock is now sure to stay held: see
+    /// [`crate::Client::renew_ticket`].
+    pub fn renew_ticket(&self, ticket: &Ticket) -> Result<Duration> {
+        self.driver.block_on(self.client.renew_ticket(ticket))
+    }
+
+    /// Releases a ticket's lock: see [`crate::Client::release_ticket`].
+    pub fn release_ticket(&self, ticket: &Ticket) -> Result<()> {
+        self.driver.block_on(self.client.release_ticket(ticket))
     }
 
     /// What the store can do.

@@ -1,17 +1,19 @@
 //! The trait.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
     Acquired, Claim, Doorbells, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use sqlx::sqlite::SqliteConnectOptions;
 
 use crate::batch::{Reply, Request};
+use crate::error::from_io;
 use crate::wake::Reader;
 use crate::writer::Writer;
 use crate::{connection, options};
@@ -32,6 +34,7 @@ pub struct SqliteStore {
     reader: Reader,
     lookout: Lookout<Reader>,
     scope: Scope,
+    path: PathBuf,
 }
 
 impl SqliteStore {
@@ -60,7 +63,9 @@ impl SqliteStore {
                 let path = options.get_filename();
                 Error::unavailable(format!("another process keeps {path:?} locked"))
             })??;
+        let given = options.get_filename();
         Ok(Self {
+            path: given.canonicalize().map_err(|why| from_io(why, given))?,
             writer,
             lookout: Lookout::new(reader.clone(), doorbells),
             reader,
@@ -97,11 +102,20 @@ impl DistLock for SqliteStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1))
+        Limits::full(Duration::from_secs(1)).with_tickets()
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let address = self.path.display().to_string();
+        Some(StoreIdentity::new(
+            "SQLite",
+            self.scope.namespace(),
+            [address],
+        ))
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {

@@ -15,7 +15,9 @@ mod tests;
 mod token;
 
 pub use crate::backend::{DistLock, Limits};
-pub use crate::client::{Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Watchdog};
+pub use crate::client::{
+    Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Ticket, Watchdog,
+};
 pub use crate::error::{CheckedRunError, Error, ErrorKind, Result, RunError};
 pub use crate::memory::MemoryStore;
 pub use crate::mode::Mode;

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::backend::{
     Acquired, Claim, Doorbells, Limits, Page, Queue, QueuedClaim, Release, Released, Renewal,
-    Renewed, Scope, StoreUrl, async_trait,
+    Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 
@@ -142,11 +142,20 @@ impl DistLock for MemoryStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1))
+        Limits::full(Duration::from_secs(1)).with_tickets()
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let address = format!("{}/{:p}", std::process::id(), self.table);
+        Some(StoreIdentity::new(
+            "memory",
+            self.scope.namespace(),
+            [address],
+        ))
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use super::{Driver, Owner};
-use crate::{Error, Result, Token};
+use crate::{Error, Result, Ticket, Token};
 
 /// A held lock, which is released in the background when dropped: see [`crate::Guard`].
 #[derive(Debug)]
@@ -44,6 +44,17 @@ impl Guard {
     /// Releases the lock, and waits until the store has done so. Fails if the lock was lost before.
     pub fn release(self) -> Result<()> {
         self.hold.driver.block_on(self.guard.release())
+    }
+
+    /// Like [`release`](Self::release), but ignores the minimum hold.
+    pub fn release_now(self) -> Result<()> {
+        self.hold.driver.block_on(self.guard.release_now())
+    }
+
+    /// Gives a lock with a fixed lease over to a ticket, which outlives this process: see
+    /// [`crate::Guard::into_ticket`].
+    pub fn into_ticket(self) -> Result<Ticket> {
+        self.hold.driver.block_on(self.guard.into_ticket())
     }
 }
 

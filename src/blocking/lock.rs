@@ -1,5 +1,6 @@
 //! Taking a lock from a plain thread.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use super::{Driver, Guard, Hold};
@@ -121,12 +122,25 @@ impl Lock {
     pub fn run_checked<T>(self, work: impl FnOnce(&Hold) -> T) -> Result<T, CheckedRunError<T>> {
         let guard = self.acquire().map_err(CheckedRunError::NotAcquired)?;
         let value = work(&guard);
-        match guard.release() {
-            Err(error) if error.kind() == ErrorKind::Lost => {
-                Err(CheckedRunError::Lost { value, error })
-            }
-            _ => Ok(value),
-        }
+        checked(value, guard.release())
+    }
+
+    /// Like [`run_checked`](Self::run_checked), but only work that returns `Ok` keeps the minimum
+    /// hold. If it returns `Err` or panics, the lock is freed at once.
+    pub fn run_releasing_on_failure<T, E>(
+        self,
+        work: impl FnOnce(&Hold) -> Result<T, E>,
+    ) -> Result<Result<T, E>, CheckedRunError<Result<T, E>>> {
+        let guard = self.acquire().map_err(CheckedRunError::NotAcquired)?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&guard)));
+        let released = match outcome {
+            Ok(Ok(_)) => guard.release(),
+            _ => guard.release_now(),
+        };
+        checked(
+            outcome.unwrap_or_else(|panic| resume_unwind(panic)),
+            released,
+        )
     }
 
     /// Like [`run_checked`](Self::run_checked), but finished work gives `Ok` even if the lock was
@@ -137,5 +151,14 @@ impl Lock {
         // The client logs a loss, and finishes a failed release in the background.
         _ = guard.release();
         Ok(value)
+    }
+}
+
+fn checked<T>(value: T, released: Result<()>) -> Result<T, CheckedRunError<T>> {
+    match released {
+        Err(error) if error.kind() == ErrorKind::Lost => {
+            Err(CheckedRunError::Lost { value, error })
+        }
+        _ => Ok(value),
     }
 }

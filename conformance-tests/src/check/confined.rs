@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreUrl, async_trait,
+    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreIdentity, StoreUrl,
+    async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
 use parking_lot::Mutex;
@@ -97,6 +98,10 @@ impl DistLock for Confined {
 
     fn token_base(&self) -> i64 {
         self.store.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        self.store.identity()
     }
 
     fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {

@@ -5,7 +5,7 @@ use std::future::pending;
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Page, Release, Released, Renewal, Renewed, async_trait,
+    Acquired, Claim, ClaimId, Page, Release, Released, Renewal, Renewed, StoreIdentity, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
 use tokio::runtime::Handle;
@@ -64,6 +64,10 @@ impl DistLock for Spy {
 
     fn token_base(&self) -> i64 {
         self.store.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        self.store.identity()
     }
 
     fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {

@@ -71,7 +71,9 @@ struct Terms {
     min_hold: Duration,
     created_at: SystemTime,
     fixed: bool,
+    asked_fixed: bool,
     queues: bool,
+    from_ticket: bool,
 }
 
 impl Claim {
@@ -94,7 +96,9 @@ impl Claim {
             min_hold: Duration::ZERO,
             created_at: SystemTime::now(),
             fixed: false,
+            asked_fixed: false,
             queues: true,
+            from_ticket: false,
         }))
     }
 
@@ -130,10 +134,24 @@ impl Claim {
         self
     }
 
+    pub(crate) fn with_asked_fixed(mut self, asked_fixed: bool) -> Self {
+        Arc::make_mut(&mut self.0).asked_fixed = asked_fixed;
+        self
+    }
+
     /// Sets [`min_hold`](Self::min_hold).
     #[must_use]
     pub fn with_min_hold(mut self, min_hold: Duration) -> Self {
         Arc::make_mut(&mut self.0).min_hold = min_hold;
+        self
+    }
+
+    /// Makes this stand for the stored claim with that id, as a ticket does: see
+    /// [`is_from_ticket`](Self::is_from_ticket).
+    #[must_use]
+    pub fn for_ticket(mut self, id: ClaimId) -> Self {
+        let terms = Arc::make_mut(&mut self.0);
+        (terms.id, terms.fixed, terms.from_ticket) = (id, true, true);
         self
     }
 
@@ -174,6 +192,19 @@ impl Claim {
     /// over, and then releases it.
     pub fn is_fixed(&self) -> bool {
         self.0.fixed
+    }
+
+    /// Whether the user gave a fixed lease, even if a shorter maximum hold has taken its place.
+    pub(crate) fn was_asked_fixed(&self) -> bool {
+        self.0.asked_fixed
+    }
+
+    /// Whether it stands for a [`Ticket`](crate::Ticket)'s claim, which any process may renew or
+    /// release next. So its requests must rest on nothing that this process knows.
+    ///
+    /// Such a claim is never acquired, and its `created_at` and `min_hold` are not the stored claim's.
+    pub fn is_from_ticket(&self) -> bool {
+        self.0.from_ticket
     }
 
     /// How long the lock stays taken after the grant, whatever becomes of the holder.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::runtime::Handle;
 
-use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed};
+use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed, StoreIdentity};
 use crate::{Error, LockStatus, Name, Result};
 
 /// A store of locks.
@@ -64,6 +64,12 @@ pub trait DistLock: Send + Sync + 'static {
     /// The number that the client adds to this store's tokens: see [`Scope::token_base`](super::Scope::token_base).
     fn token_base(&self) -> i64 {
         0
+    }
+
+    /// Tells a ticket for another store, which is invalid, from a stale one, which is lost. With
+    /// `None`, both are lost.
+    fn identity(&self) -> Option<StoreIdentity> {
+        None
     }
 
     /// The same store over connections of its own, for the watchdog's thread.

@@ -16,6 +16,9 @@ pub struct Limits {
     pub fair: bool,
     /// Whether a claim can stay for a minimum hold after its process has exited.
     pub min_hold: bool,
+    /// Whether a guard can become a [`Ticket`](crate::Ticket). The store must then serve claims
+    /// that are [from a ticket](super::Claim::is_from_ticket), and have `inspect`.
+    pub tickets: bool,
     /// Whether its locks are spread over servers that fail apart. A failure then says little about
     /// other locks, so even in an outage the client tries each request once.
     pub sharded: bool,
@@ -28,7 +31,7 @@ impl Limits {
     /// The longest lease or minimum hold that any store accepts.
     pub const MAX_LEASE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-    /// A store that can do everything, with the given slack.
+    /// A store that can do everything but [`tickets`](Self::tickets), with the given slack.
     pub fn full(slack: Duration) -> Self {
         Self {
             least_lease: Self::MIN_LEASE,
@@ -36,8 +39,16 @@ impl Limits {
             all_modes: true,
             fair: true,
             min_hold: true,
+            tickets: false,
             sharded: false,
         }
+    }
+
+    /// Sets [`tickets`](Self::tickets).
+    #[must_use]
+    pub fn with_tickets(mut self) -> Self {
+        self.tickets = true;
+        self
     }
 }
 

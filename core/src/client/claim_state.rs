@@ -5,8 +5,8 @@
 //!   Waiting ---------------------> Holding ------------------+
 //!    |   |                            |                      |
 //!    |   | gave up                    | released, or lost    | ran out with no
-//!    |   |                            v                      | renewal sent
-//!    |   +-----------------------> Releasing                 |
+//!    |   |                            v                      | renewal sent, or
+//!    |   +-----------------------> Releasing                 | became a ticket
 //!    |                                |                      |
 //!    | gave up, with nothing          | answered, or expired |
 //!    | in the store                   v                      |
@@ -100,6 +100,7 @@ pub(super) enum Ending {
     MaxHold,
     Gone,
     Shutdown,
+    Detached,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +126,10 @@ pub(super) enum Event {
     /// A fixed lease is to run from now, once a renewal has been acknowledged.
     LeaseRestarted,
     Reentered,
+    /// The release is not to keep the minimum hold. Ignored unless this is the last guard.
+    MinHoldWaived,
+    /// A ticket takes the claim over, so it stays in the store. Ignored unless this is the last guard.
+    Detached,
     /// A guard or an acquisition has gone, and the watchdog is to tell the store.
     Dropped,
     /// The same, but the caller tells the store itself.
@@ -202,6 +207,8 @@ impl ClaimState {
             Event::HoldStarted { .. } if state.ending().is_none() => {
                 state.min_hold_ends = Some(cx.now + cx.claim.min_hold());
             }
+            Event::MinHoldWaived if state.hold_count == 1 => state.min_hold_ends = None,
+            Event::Detached if state.can_detach() => state.hold_count = 0,
             _ => {}
         }
         state.phase = match state.phase {
@@ -252,6 +259,18 @@ impl ClaimState {
         match self.phase {
             Phase::Waiting { .. } | Phase::Holding(_) => None,
             Phase::Releasing(Releasing { ending, .. }) | Phase::Ended(ending) => Some(ending),
+        }
+    }
+
+    pub(super) fn can_detach(&self) -> bool {
+        matches!(self.phase, Phase::Holding(_)) && self.hold_count == 1
+    }
+
+    /// When the minimum hold ends, and the maximum.
+    pub(super) fn hold_bounds(&self) -> (Option<Instant>, Option<Instant>) {
+        match self.phase {
+            Phase::Holding(holding) => (self.min_hold_ends, holding.max_hold_ends),
+            _ => (self.min_hold_ends, None),
         }
     }
 
@@ -360,6 +379,7 @@ impl Holding {
             Event::ReleaseCalled if hold_count == 0 => {
                 return self.end(Ending::Released, NextRequest::SentByCaller, cx);
             }
+            Event::Detached if hold_count == 0 => return Phase::Ended(Ending::Detached),
             Event::Shutdown => return self.end(Ending::Shutdown, now, cx),
             Event::Gone => return self.lose(Ending::Gone, cx),
             Event::HoldStarted { max_hold } => {
@@ -538,6 +558,7 @@ impl Ending {
             Self::MaxHold => "its maximum hold was reached",
             Self::Gone => "the store no longer has its claim",
             Self::Shutdown => "the client was shut down",
+            Self::Detached => "its guard became a ticket",
         }
     }
 }

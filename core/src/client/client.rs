@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::lock::Lock;
 use super::owner::Owner;
 use super::pending_releases::WaitBeforeExit;
 use super::shared::Shared;
+use super::ticket::Ticket;
+use super::ticket_requests::TicketRequests;
 use crate::{Limits, Result};
 
 /// Takes locks in one store. Make one per process and clone it: clones share their connections and
@@ -39,6 +42,27 @@ impl Client {
         Owner::holding(self.shared.clone(), [])
     }
 
+    /// Restarts a ticket's lease, and says how long its lock is now sure to stay held. That is a
+    /// little under the lease, or what is left of the maximum hold.
+    ///
+    /// The error is [`Lost`](crate::ErrorKind::Lost) if the ticket is stale: it ran out, was
+    /// released, or is past its maximum hold. Of several names, none is then renewed. It is
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the store lacks the ticket's lock, and is of another
+    /// kind, namespace or address than the one that issued it. If this fails or is cancelled, the
+    /// lock keeps at least the time it had.
+    pub async fn renew_ticket(&self, ticket: &Ticket) -> Result<Duration> {
+        TicketRequests::new(&self.shared).renew(ticket).await
+    }
+
+    /// Releases a ticket's lock, which stays taken for what is left of its minimum hold.
+    ///
+    /// The errors are those of [`renew_ticket`](Self::renew_ticket). If one of several names is lost,
+    /// the rest are still released. Nothing goes on in the background: if the store cannot be
+    /// reached or this is cancelled, call it again, or leave the lock to expire.
+    pub async fn release_ticket(&self, ticket: &Ticket) -> Result<()> {
+        TicketRequests::new(&self.shared).release(ticket).await
+    }
+
     /// What the store can do.
     pub fn limits(&self) -> Limits {
         self.shared.claims.limits
@@ -46,7 +70,7 @@ impl Client {
 
     /// Ends every hold and every wait of this client and its clones, releases their claims, and waits
     /// for that. Guards and waiters get [`Lost`](crate::ErrorKind::Lost), and new acquisitions are
-    /// refused.
+    /// refused. Tickets keep their locks.
     ///
     /// An error means that some claim is left to expire. If this is cancelled, the releases go on.
     pub async fn shutdown(&self) -> Result<()> {

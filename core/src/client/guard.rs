@@ -6,8 +6,10 @@ use std::ops::Deref;
 use futures_util::future::join_all;
 
 use super::hold::Hold;
-use super::shared::ClaimRef;
-use crate::{ErrorKind, Result};
+use super::shared::{ClaimRef, worst_of};
+use super::ticket::Ticket;
+use super::ticket_requests::TicketRequests;
+use crate::{Error, Result};
 
 /// A held lock. It derefs to a [`Hold`], which has the token and the loss signal.
 ///
@@ -16,11 +18,17 @@ use crate::{ErrorKind, Result};
 pub struct Guard {
     claims: Vec<ClaimRef>,
     hold: Hold,
+    /// Whether a release or a drop leaves the rest of the minimum hold in the store.
+    pub(super) keeps_min_hold: bool,
 }
 
 impl Guard {
     pub(super) fn new(claims: Vec<ClaimRef>, hold: Hold) -> Self {
-        Self { claims, hold }
+        Self {
+            claims,
+            hold,
+            keeps_min_hold: true,
+        }
     }
 
     /// A view of this lock that can be moved to another task.
@@ -56,15 +64,97 @@ impl Guard {
     /// finds the lock gone, either the first try or a forced release removed it. That counts as a
     /// success, unless a minimum hold should have kept the lock in the store.
     pub async fn release(mut self) -> Result<()> {
-        self.hold.mark_released();
-        let within = self.hold.timeout();
-        let releases = join_all(self.claims.drain(..).map(|claim| claim.release(within))).await;
-        // Of several names, the loss of one matters more than a failure to release another.
-        let errors = releases.into_iter().filter_map(Result::err);
-        errors
-            .min_by_key(|error| error.kind() != ErrorKind::Lost)
-            .map_or(Ok(()), Err)
+        self.end();
+        let within = self.hold.shared().timeout;
+        worst_of(join_all(self.claims.drain(..).map(|claim| claim.release(within))).await)
     }
+
+    /// Like [`release`](Self::release), but ignores the [minimum hold](crate::Lock::at_least), so
+    /// that work which failed can be tried again at once.
+    ///
+    /// Of an owner's guards on one lock, the last to go decides whether the minimum hold is kept.
+    pub async fn release_now(mut self) -> Result<()> {
+        self.keeps_min_hold = false;
+        self.release().await
+    }
+
+    /// Restarts the [fixed lease](crate::Lock::lease), and gives the lock over to a [`Ticket`]. The
+    /// lock then stays taken, whatever becomes of this client or process, until the ticket is
+    /// [released](crate::Client::release_ticket) or its lease runs out. Its [`Hold`]s are lost.
+    ///
+    /// The error is [`Unsupported`](crate::ErrorKind::Unsupported) if the store has no
+    /// [`tickets`](crate::Limits::tickets). It is [`Invalid`](crate::ErrorKind::Invalid) if the lease
+    /// is not fixed, if the lock is re-entered, or if the store vouches for less than a whole lease.
+    /// If this fails or is cancelled, the guard is released as by [`release_now`](Self::release_now).
+    pub async fn into_ticket(mut self) -> Result<Ticket> {
+        self.keeps_min_hold = false;
+        let ticket = self.detach().await;
+        // Whatever was not detached. If this fails, the watchdog goes on with it.
+        _ = self.release().await;
+        ticket
+    }
+
+    async fn detach(&mut self) -> Result<Ticket> {
+        self.check_can_be_ticket()?;
+        let shared = self.hold.shared();
+        let entries = Vec::from_iter(self.hold.entries().cloned());
+        let ticket = TicketRequests::new(shared).issue(&entries).await?;
+        // A name may have been lost or re-entered while the store answered.
+        self.check_can_be_ticket()?;
+        let detached = Vec::from_iter(self.claims.extract_if(.., ClaimRef::detach));
+        let Some(kept) = self.claims.first() else {
+            return Ok(ticket);
+        };
+        let requests = TicketRequests::new(shared);
+        join_all(
+            detached
+                .iter()
+                .map(|one| requests.withdraw(&one.entry.claim)),
+        )
+        .await;
+        shared.claims.valid_for(&kept.entry)?;
+        Err(reentered().about(kept.entry.claim.name()))
+    }
+
+    fn check_can_be_ticket(&self) -> Result<()> {
+        if !self.hold.shared().claims.limits.tickets {
+            let cause =
+                "this store has no tickets; hold the lock in one process that keeps running";
+            return Err(Error::unsupported(cause).about(self.name()));
+        }
+        self.check()?;
+        for entry in self.hold.entries() {
+            if entry.state().hold_count > 1 {
+                return Err(reentered().about(entry.claim.name()));
+            }
+            if !entry.claim.was_asked_fixed() {
+                let cause = "nothing renews a ticket in the background; acquire the lock with a \
+                             fixed lease, not a ttl";
+                return Err(Error::invalid(cause).about(entry.claim.name()));
+            }
+        }
+        let lease = self.claims[0].entry.claim.lease();
+        if self
+            .hold
+            .entries()
+            .any(|entry| entry.claim.lease() != lease)
+        {
+            let cause = "a ticket has one lease; acquire all its names in one call";
+            return Err(Error::invalid(cause).about(self.name()));
+        }
+        Ok(())
+    }
+
+    fn end(&self) {
+        self.hold.mark_released();
+        if !self.keeps_min_hold {
+            self.claims.iter().for_each(ClaimRef::waive_min_hold);
+        }
+    }
+}
+
+fn reentered() -> Error {
+    Error::invalid("a re-entered lock cannot become a ticket; release its other guards first")
 }
 
 impl Deref for Guard {
@@ -77,7 +167,7 @@ impl Deref for Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.hold.mark_released();
+        self.end();
     }
 }
 

@@ -122,7 +122,7 @@ impl Hold {
     /// If it fails or is cancelled, the lock keeps the time it had.
     pub async fn renew(&self) -> Result<()> {
         self.check()?;
-        let (shared, until) = (&self.0.shared, Instant::now() + self.timeout());
+        let (shared, until) = (&self.0.shared, Instant::now() + self.0.shared.timeout);
         let renewals = self.entries().map(|entry| {
             shared.claims.apply(entry, Event::LeaseRestarted);
             shared.renew(entry, Duration::ZERO, until)
@@ -142,15 +142,15 @@ impl Hold {
         self.0.released.store(true, Ordering::SeqCst);
     }
 
-    pub(super) fn timeout(&self) -> Duration {
-        self.0.shared.timeout
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
     }
 
     fn first(&self) -> &Entry {
         &self.0.locks[0].0
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.0.locks.iter().map(|(entry, _)| entry)
     }
 

@@ -102,7 +102,8 @@ impl Lock {
     /// Keeps the lock taken this long after the grant, even if it is released or its process dies.
     ///
     /// With [`try_acquire`](Self::try_acquire), a job that several hosts start at about the same time
-    /// runs once.
+    /// runs once. To free the lock sooner if the job fails, use [`Guard::release_now`] or
+    /// [`run_releasing_on_failure`](Self::run_releasing_on_failure).
     pub fn at_least(mut self, min_hold: Duration) -> Self {
         self.options.at_least = min_hold;
         self
@@ -172,24 +173,47 @@ impl Lock {
         self,
         work: impl FnOnce(Hold) -> F,
     ) -> Result<F::Output, CheckedRunError<F::Output>> {
-        match self.run_and_release(work).await? {
-            (value, None) => Ok(value),
-            (value, Some(error)) => Err(CheckedRunError::Lost { value, error }),
-        }
+        checked(self.run_and_release(work, None).await?)
+    }
+
+    /// Like [`run_checked`](Self::run_checked), but only work that returns `Ok` keeps the
+    /// [minimum hold](Self::at_least). If it returns `Err`, panics or is cancelled, the lock is freed
+    /// at once, so that a retry or another host can run it.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let nightly = locks.lock("report").at_least(Duration::from_secs(3600));
+    /// let sent = nightly.run_releasing_on_failure(|_hold| async { Err::<(), _>("no mail server") });
+    /// assert!(sent.await?.is_err());
+    /// assert!(locks.status("report").await?.is_free());
+    /// # Ok(()) }
+    /// ```
+    pub async fn run_releasing_on_failure<T, E, F: Future<Output = Result<T, E>>>(
+        self,
+        work: impl FnOnce(Hold) -> F,
+    ) -> Result<Result<T, E>, CheckedRunError<Result<T, E>>> {
+        checked(self.run_and_release(work, Some(Result::is_ok)).await?)
     }
 
     /// Like [`run_checked`](Self::run_checked), but finished work gives `Ok` even if the release
     /// finds that the lock was lost. That loss is only logged.
     pub async fn run<F: Future>(self, work: impl FnOnce(Hold) -> F) -> Result<F::Output, RunError> {
-        Ok(self.run_and_release(work).await?.0)
+        Ok(self.run_and_release(work, None).await?.0)
     }
 
-    /// The work's value, and the loss that the release found, if any.
+    /// The work's value, and the loss that the release found, if any. Given `is_success`, only a
+    /// success keeps the minimum hold.
     async fn run_and_release<F: Future>(
         self,
         work: impl FnOnce(Hold) -> F,
+        is_success: Option<fn(&F::Output) -> bool>,
     ) -> Result<(F::Output, Option<Error>), RunError> {
-        let guard = self.acquire().await.map_err(RunError::NotAcquired)?;
+        let mut guard = self.acquire().await.map_err(RunError::NotAcquired)?;
+        guard.keeps_min_hold = is_success.is_none();
         let value = {
             let (mut work, mut lost) = (pin!(work(guard.hold())), pin!(guard.lost()));
             poll_fn(|cx| match lost.as_mut().poll(cx) {
@@ -203,6 +227,7 @@ impl Lock {
             .await
             .map_err(RunError::Interrupted)?
         };
+        guard.keeps_min_hold = is_success.is_none_or(|is_success| is_success(&value));
         let failure = guard.release().await.err().inspect(|error| {
             tracing::warn!(%error, "the work finished, but its lock was not released cleanly");
         });
@@ -250,6 +275,13 @@ impl Lock {
             }
             Outcome::Busy(name) => Err(name),
         })
+    }
+}
+
+fn checked<T>((value, loss): (T, Option<Error>)) -> Result<T, CheckedRunError<T>> {
+    match loss {
+        None => Ok(value),
+        Some(error) => Err(CheckedRunError::Lost { value, error }),
     }
 }
 

@@ -17,10 +17,12 @@ mod hold;
 
 // Taking locks, and keeping them.
 mod acquire;
+mod ticket_requests;
 mod watchdog;
 
 mod options;
 mod owner;
+mod ticket;
 mod wait;
 
 mod shared;
@@ -48,4 +50,5 @@ pub use self::guard::Guard;
 pub use self::hold::Hold;
 pub use self::lock::Lock;
 pub use self::owner::Owner;
+pub use self::ticket::Ticket;
 pub use self::watchdog::Watchdog;

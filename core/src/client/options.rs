@@ -33,6 +33,7 @@ pub(super) struct Terms {
     pub(super) fixed: bool,
     pub(super) max_hold: Option<Duration>,
     pub(super) min_hold: Duration,
+    asked_fixed: bool,
     lease: Duration,
     label: Arc<str>,
 }
@@ -63,6 +64,7 @@ impl Terms {
             mode,
             // The maximum hold ends before such a fixed lease would.
             fixed: options.lease.is_some() && shortened.is_none(),
+            asked_fixed: options.lease.is_some(),
             max_hold: options.at_most,
             lease: whole_millis(lease.max(limits.least_lease)),
             min_hold: whole_millis(options.at_least),
@@ -74,6 +76,7 @@ impl Terms {
         Claim::new(name.clone(), self.mode, self.lease, self.label.clone())
             .with_queueing(queues)
             .with_fixed_lease(self.fixed)
+            .with_asked_fixed(self.asked_fixed)
             .with_min_hold(self.min_hold)
     }
 }

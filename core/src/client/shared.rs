@@ -12,8 +12,8 @@ use super::claims::{Claims, Entry};
 use super::local_queue::LocalQueues;
 use super::requests::Requests;
 use super::telemetry;
-use crate::Result;
 use crate::backend::{Claim, Released};
+use crate::{ErrorKind, Result};
 
 /// Held by everything that can hold or take a lock. The watchdog stops when the last has gone.
 pub(super) struct Shared {
@@ -60,6 +60,14 @@ impl Drop for Shared {
     }
 }
 
+/// Of several names, the loss of one matters more than a failure to release another.
+pub(super) fn worst_of(releases: Vec<Result<()>>) -> Result<()> {
+    let errors = releases.into_iter().filter_map(Result::err);
+    errors
+        .min_by_key(|error| error.kind() != ErrorKind::Lost)
+        .map_or(Ok(()), Err)
+}
+
 /// Counts as one holder of a claim, until it is released or dropped.
 ///
 /// It exists from before the first request is sent, so dropping it also cleans up a cancelled acquire.
@@ -90,6 +98,19 @@ impl ClaimRef {
             entry,
             on_drop: Some(Event::Dropped),
         }
+    }
+
+    pub(super) fn waive_min_hold(&self) {
+        self.shared.claims.apply(&self.entry, Event::MinHoldWaived);
+    }
+
+    /// Leaves the claim in the store for good, unless it has ended or has another guard.
+    pub(super) fn detach(&mut self) -> bool {
+        let (before, _) = self.shared.claims.apply(&self.entry, Event::Detached);
+        if before.can_detach() {
+            self.on_drop = None;
+        }
+        before.can_detach()
     }
 
     /// Whatever this fails to do, or is cancelled in, is left to the watchdog.

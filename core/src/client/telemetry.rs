@@ -34,7 +34,7 @@ pub(super) fn hold_ended(
     loss: impl FnOnce() -> Error,
 ) {
     let cause = match ending {
-        Ending::Released | Ending::Shutdown => None,
+        Ending::Released | Ending::Shutdown | Ending::Detached => None,
         Ending::LeaseOver => Some("lease_over"),
         Ending::NotRenewed => Some("not_renewed"),
         Ending::MaxHold => Some("max_hold"),
