@@ -45,6 +45,11 @@ impl Members {
         }
     }
 
+    /// Each `host:port`.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
+        (self.endpoints.iter()).map(|url| url.split_once("://").map_or(&url[..], |(_, rest)| rest))
+    }
+
     /// The same members for another connection, starting with the one that answered last.
     pub(crate) fn fork(&self) -> Self {
         Self {

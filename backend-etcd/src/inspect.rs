@@ -14,7 +14,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use crate::connection::Connection;
 use crate::error::from_driver;
 use crate::layout::{Entry, Layout, Snapshot};
-use crate::lease::LEAST_LEASE;
+use crate::lease::{LEAST_LEASE, time_left};
 
 const KEYS_PER_PAGE: i64 = 1000;
 const QUERIES_AT_ONCE: usize = 32;
@@ -70,12 +70,7 @@ async fn time_left_by_lease(
     let entries = snapshots.iter().flat_map(|snapshot| &snapshot.entries);
     let mut leases: HashSet<i64> = entries.map(|entry| entry.lease).collect();
     leases.remove(&0);
-    let ask = |lease| async move {
-        let mut client = connection.client.lease_client();
-        let answer = client.time_to_live(lease, None).await;
-        let seconds = answer.map_err(from_driver)?.ttl().try_into().unwrap_or(0);
-        Ok((lease, Duration::from_secs(seconds)))
-    };
+    let ask = |lease| async move { Ok((lease, time_left(connection, lease).await?)) };
     let answers = stream::iter(leases).map(ask);
     answers
         .buffer_unordered(QUERIES_AT_ONCE)

@@ -30,6 +30,11 @@ impl Layout {
         }
     }
 
+    /// What all its keys start with.
+    pub(crate) fn root(&self) -> &str {
+        &self.root
+    }
+
     /// What the keys of all locks whose names start with `text` start with.
     pub(crate) fn names_from(&self, text: &str) -> Vec<u8> {
         [self.root.as_bytes(), escape(text).as_bytes()].concat()
@@ -66,7 +71,7 @@ fn escape(text: &str) -> Cow<'_, str> {
 }
 
 /// A claim's value. The order of the fields is part of the layout: see [`value_head`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     distlock: u32,
     mode: i64,
@@ -104,6 +109,10 @@ impl Record {
     fn mode(&self) -> Mode {
         Mode::from_code(self.mode)
     }
+
+    pub(crate) fn to_value(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("numbers and a string can be written as JSON")
+    }
 }
 
 /// The same arguments always give the same bytes, so a transaction can compare with them.
@@ -117,7 +126,7 @@ pub(crate) fn value(claim: &Claim, holds: u32) -> Vec<u8> {
         since: since.map_or(0, |since| since.as_millis() as u64),
         label: claim.label().to_owned(),
     };
-    serde_json::to_vec(&record).expect("numbers and a string can be written as JSON")
+    record.to_value()
 }
 
 /// What the values of all claims in this mode start with, and no others.
@@ -131,6 +140,8 @@ pub(crate) struct Entry {
     pub(crate) key: Vec<u8>,
     /// The key's create revision.
     pub(crate) token: i64,
+    /// The revision of its last write.
+    pub(crate) changed_at: i64,
     pub(crate) lease: i64,
     /// `None` for another library's claim.
     pub(crate) record: Option<Record>,
@@ -140,6 +151,7 @@ impl Entry {
     pub(crate) fn read(stored: KeyValue) -> Result<Self> {
         Ok(Self {
             token: stored.create_revision(),
+            changed_at: stored.mod_revision(),
             lease: stored.lease(),
             record: Record::read(stored.value())?,
             key: stored.into_key_value().0,

@@ -5,6 +5,7 @@
 //! time, whatever else its client holds and however late its request arrived.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeFrom;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,27 @@ const MAX_KEYS: usize = 256;
 
 /// From this length on, a claim that a watchdog renews can make do with part of its lease.
 const LONG: Duration = Duration::from_secs(30);
+
+/// Above the id of any [`Lease`], so that a late request of the process that stored a ticket's claim
+/// takes the ticket's lease for the later one, and leaves the key on it.
+const TICKET_IDS: RangeFrom<i64> = 3 << 61..;
+
+/// The id of a new lease for one ticket's key, which lasts for `length` from now.
+pub(crate) async fn grant_for_ticket(connection: &Connection, length: Duration) -> Result<i64> {
+    let (id, seconds) = (fastrand::i64(TICKET_IDS), length.as_millis().div_ceil(1000));
+    let options = LeaseGrantOptions::new().with_id(id);
+    let mut client = connection.client.lease_client();
+    let granted = client.grant(seconds as i64, Some(options)).await;
+    granted.map(|_| id).map_err(from_driver)
+}
+
+/// In whole seconds, rounded down. Zero if the lease has expired.
+pub(crate) async fn time_left(connection: &Connection, lease: i64) -> Result<Duration> {
+    let mut client = connection.client.lease_client();
+    let answer = client.time_to_live(lease, None).await;
+    let seconds = answer.map_err(from_driver)?.ttl().try_into().unwrap_or(0);
+    Ok(Duration::from_secs(seconds))
+}
 
 /// How long a key should live.
 #[derive(Clone, Copy, Debug)]

@@ -14,6 +14,7 @@ mod line;
 mod options;
 mod seats;
 mod store;
+mod ticket;
 mod txn;
 mod wake;
 mod watch;

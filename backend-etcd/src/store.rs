@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
     Acquired, Claim, Page, Priority, Progress, Redial, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
@@ -18,13 +18,13 @@ use crate::acquire::Attempt;
 use crate::batch::Write;
 use crate::connection::{Connection, Members};
 use crate::error::{bad_reply, is_stale_login};
-use crate::inspect;
 use crate::layout::Layout;
 use crate::lease::{LEAST_LEASE, Leases, SLACK, Term};
 use crate::options::Options;
 use crate::seats::{Found, Seats};
 use crate::txn::ClaimKey;
 use crate::wake::Waits;
+use crate::{inspect, ticket};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -214,6 +214,9 @@ impl DistLock for EtcdStore {
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let (start, claim) = (Instant::now(), &renewal.claim);
         self.exchange(|connection| async move {
+            if claim.is_from_ticket() {
+                return ticket::renew(&connection, &self.layout, renewal).await;
+            }
             let term = Term::renewing(claim, claim.lease());
             let lease = self
                 .leases
@@ -239,6 +242,9 @@ impl DistLock for EtcdStore {
     async fn release(&self, release: &Release) -> Result<Released> {
         let start = Instant::now();
         self.exchange(|connection| async move {
+            if release.claim.is_from_ticket() {
+                return ticket::release(&connection, &self.layout, release).await;
+            }
             let own = self.key_of(&release.claim);
             let op = if release.keep_for.is_zero() {
                 TxnOp::delete(own.key.clone(), None)
@@ -262,13 +268,23 @@ impl DistLock for EtcdStore {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = Limits::full(SLACK);
+        let mut limits = Limits::full(SLACK).with_tickets();
         limits.least_lease = LEAST_LEASE;
         limits
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let root = self.layout.root();
+        let addresses = (self.members.addresses()).map(|member| format!("{member} {root}"));
+        Some(StoreIdentity::new(
+            "etcd",
+            self.scope.namespace(),
+            addresses,
+        ))
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
