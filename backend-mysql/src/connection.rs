@@ -38,6 +38,15 @@ impl Server {
         Self(options.found_rows(true).disable_statement_logging())
     }
 
+    /// The server and the database, without the login.
+    pub(crate) fn address(&self) -> String {
+        let database = self.0.get_database().unwrap_or_default();
+        match self.0.get_socket() {
+            Some(socket) => format!("{}/{database}", socket.display()),
+            None => format!("{}:{}/{database}", self.0.get_host(), self.0.get_port()),
+        }
+    }
+
     /// A new connection, to a database whose tables are ready.
     pub(crate) async fn dial(&self) -> Result<MySqlConnection> {
         let (connection, version) = tokio::time::timeout(CONNECT_TIMEOUT, self.open())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use distlock_core::backend::{
     Acquired, Claim, ClaimId, Grant, Lookout, Page, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
@@ -170,6 +170,10 @@ impl DistLock for MySqlStore {
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let (claim, hold_count) = (&renewal.claim, Some(renewal.hold_count));
+        if claim.is_from_ticket() {
+            // Another process may release the claim, and could not let go of a bell that we hold.
+            self.waiters.ring_bell_of(claim.id());
+        }
         let extended = self.extend(claim, renewal.token, claim.lease(), hold_count);
         Ok(if extended.await? {
             Renewed::ValidFor(claim.lease())
@@ -184,11 +188,20 @@ impl DistLock for MySqlStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1))
+        Limits::full(Duration::from_secs(1)).with_tickets()
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let address = self.line.carrier().server.address();
+        Some(StoreIdentity::new(
+            "MySQL",
+            self.scope.namespace(),
+            [address],
+        ))
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
