@@ -68,6 +68,10 @@ impl Dialer {
         Self(server.set_redis_settings(login.set_protocol(ProtocolVersion::RESP3)))
     }
 
+    pub(crate) fn database(&self) -> i64 {
+        self.0.redis_settings().db()
+    }
+
     pub(crate) fn skips_verification(&self) -> bool {
         matches!(self.0.addr(), ConnectionAddr::TcpTls { insecure: true, .. })
     }

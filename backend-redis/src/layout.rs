@@ -57,6 +57,10 @@ impl Layout {
         &self.channel_prefix
     }
 
+    pub(crate) fn namespace(&self) -> Option<&str> {
+        self.prefix.strip_suffix(NAMESPACE_END)
+    }
+
     /// Redisson knows no namespaces, so only locks outside them are shared with it.
     pub(crate) fn is_shared_with_redisson(&self) -> bool {
         self.prefix.is_empty()

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use distlock_core::backend::{Endpoint, Scope, StoreUrl};
+use distlock_core::backend::{Endpoint, Scope, StoreIdentity, StoreUrl};
 use distlock_core::{Error, Limits, Result};
 use redis::{ClientTlsConfig, ConnectionInfo, IntoConnectionInfo, TlsCertificates};
 use url::Url;
@@ -90,6 +90,17 @@ impl Options {
 
     pub(crate) fn is_cluster(&self) -> bool {
         matches!(self.topology, Topology::Cluster { .. })
+    }
+
+    pub(crate) fn identity(&self) -> StoreIdentity {
+        let (servers, service) = match &self.topology {
+            Topology::Single(server) => (std::slice::from_ref(server), ""),
+            Topology::Sentinel(sentinels) => (&sentinels.addresses[..], &sentinels.service[..]),
+            Topology::Cluster { seeds } => (&seeds[..], ""),
+        };
+        let database = self.dialer.database();
+        let addresses = (servers.iter()).map(|server| format!("{server}/{service}/{database}"));
+        StoreIdentity::new("Redis", self.layout.namespace(), addresses)
     }
 
     /// How much of a lease a guard may count on. A restarted server grants again after the grace, so

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope, StoreUrl,
-    Wake, async_trait,
+    Acquired, Claim, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope, StoreIdentity,
+    StoreUrl, Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -152,13 +152,17 @@ impl DistLock for RedisStore {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = Limits::full(Duration::from_secs(1));
+        let mut limits = Limits::full(Duration::from_secs(1)).with_tickets();
         limits.sharded = self.servers.options().is_cluster();
         limits
     }
 
     fn token_base(&self) -> i64 {
         self.servers.options().token_base
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        Some(self.servers.options().identity())
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
