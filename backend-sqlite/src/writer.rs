@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use distlock_core::backend::{Backlog, Doorbells, Priority};
+use distlock_core::backend::{Backlog, Priority, Waiters};
 use distlock_core::{Error, Result};
 use parking_lot::Mutex;
 use sqlx::sqlite::SqliteConnectOptions;
@@ -22,11 +22,11 @@ use crate::wake::Reader;
 /// Small enough that other processes never wait long for their turn.
 const MAX_BATCH: usize = 256;
 
-type Inbox = Mutex<Backlog<Request, Result<Reply>>>;
+type Pending = Mutex<Backlog<Request, Result<Reply>>>;
 
 /// The handle of the thread, which ends when this is dropped.
 pub(crate) struct Writer {
-    inbox: Arc<Inbox>,
+    pending: Arc<Pending>,
     wake: mpsc::SyncSender<()>,
 }
 
@@ -35,18 +35,18 @@ impl Writer {
     pub(crate) async fn start(
         options: SqliteConnectOptions,
         namespace: Arc<str>,
-        doorbells: Doorbells,
+        waiters: Waiters,
         reader: Reader,
     ) -> Result<Self> {
         let no_thread = |why| Error::unavailable("cannot start a thread").with_source(why);
         let (wake, woken) = mpsc::sync_channel(1);
         let (report, opened) = oneshot::channel();
-        let inbox = Arc::<Inbox>::default();
+        let pending = Arc::<Pending>::default();
         let mut worker = Worker {
             options,
             namespace,
-            doorbells,
-            inbox: inbox.clone(),
+            waiters,
+            pending: pending.clone(),
             session: None,
             reader,
         };
@@ -67,7 +67,7 @@ impl Writer {
         let thread = std::thread::Builder::new().name("distlock-sqlite".into());
         thread.spawn(run).map_err(no_thread)?;
         opened.await.map_err(ended)??;
-        Ok(Self { inbox, wake })
+        Ok(Self { pending, wake })
     }
 
     /// If cancelled before its batch begins, the request is not written.
@@ -77,7 +77,7 @@ impl Writer {
             Request::Release(_) | Request::Evict(..) => Priority::Release,
             Request::Acquire(_) => Priority::Other,
         };
-        let reply = self.inbox.lock().push(priority, request);
+        let reply = self.pending.lock().push(priority, request);
         _ = self.wake.try_send(());
         reply.await.map_err(ended)?
     }
@@ -90,8 +90,8 @@ fn ended(_: oneshot::error::RecvError) -> Error {
 struct Worker {
     options: SqliteConnectOptions,
     namespace: Arc<str>,
-    doorbells: Doorbells,
-    inbox: Arc<Inbox>,
+    waiters: Waiters,
+    pending: Arc<Pending>,
     session: Option<Session>,
     reader: Reader,
 }
@@ -99,7 +99,7 @@ struct Worker {
 impl Worker {
     async fn empty_inbox(&mut self) {
         loop {
-            let (requests, callers) = self.inbox.lock().take_batch(MAX_BATCH);
+            let (requests, callers) = self.pending.lock().take_batch(MAX_BATCH);
             if requests.is_empty() {
                 return;
             }
@@ -153,7 +153,7 @@ impl Worker {
             session.in_turn(write).await?
         };
         self.session = Some(session);
-        (queues.iter()).for_each(|queue| self.doorbells.ring_holders(queue));
+        (queues.iter()).for_each(|queue| self.waiters.wake_holders(queue));
         Ok(replies)
     }
 }

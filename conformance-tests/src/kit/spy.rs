@@ -78,6 +78,10 @@ impl DistLock for Spy {
         }))
     }
 
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.store.ping(name).await
+    }
+
     fn reconnect(&self) {
         self.store.reconnect();
     }
