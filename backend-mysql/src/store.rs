@@ -172,7 +172,7 @@ impl DistLock for MySqlStore {
         let (claim, hold_count) = (&renewal.claim, Some(renewal.hold_count));
         if claim.is_from_ticket() {
             // Another process may release the claim, and could not let go of a bell that we hold.
-            self.waiters.ring_bell_of(claim.id());
+            self.waker.ring_bell_of(claim.id());
         }
         let extended = self.extend(claim, renewal.token, claim.lease(), hold_count);
         Ok(if extended.await? {
