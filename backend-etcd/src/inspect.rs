@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use distlock_core::backend::{Page, Released};
 use distlock_core::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
@@ -14,7 +13,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use crate::connection::Connection;
 use crate::error::from_driver;
 use crate::layout::{Entry, Layout, Snapshot};
-use crate::lease::{LEAST_LEASE, time_left};
+use crate::lease::{LEAST_LEASE, LeaseStatus};
 
 const KEYS_PER_PAGE: i64 = 1000;
 const QUERIES_AT_ONCE: usize = 32;
@@ -29,12 +28,15 @@ pub(crate) async fn statuses(
 ) -> Result<Vec<LockStatus>> {
     let read = |name| connection.read(layout.prefix(name), None);
     let snapshots = try_join_all(names.iter().map(read)).await?;
-    let time_left = time_left_by_lease(connection, &snapshots).await?;
+    let leases = leases_of(connection, &snapshots).await?;
     let status = |(name, snapshot): (Name, &Arc<Snapshot>)| {
         let prefix = layout.prefix(&name);
         let claims = snapshot.entries.iter().map(|entry| {
             let mut claim = describe(entry, &prefix);
-            claim.time_left = time_left.get(&entry.lease).copied();
+            if let Some(lease) = leases.get(&entry.lease) {
+                claim.time_left = Some(lease.time_left);
+                claim.age = claim.age.map(|age| lease.correct_age(age));
+            }
             claim
         });
         LockStatus::new(name, claims.collect())
@@ -55,22 +57,21 @@ fn describe(entry: &Entry, prefix: &[u8]) -> ClaimStatus {
     let mut claim = ClaimStatus::new(id_of(entry, prefix), entry.mode());
     claim.token = Some(Token::new(entry.token));
     if let Some(record) = &entry.record {
-        let since = UNIX_EPOCH.checked_add(Duration::from_millis(record.since));
-        claim.age = since.map(|since| since.elapsed().unwrap_or_default());
+        claim.age = Some(record.age());
         claim.label = Some(record.label.clone());
         claim.hold_count = record.holds;
     }
     claim
 }
 
-async fn time_left_by_lease(
+async fn leases_of(
     connection: &Connection,
     snapshots: &[Arc<Snapshot>],
-) -> Result<HashMap<i64, Duration>> {
+) -> Result<HashMap<i64, LeaseStatus>> {
     let entries = snapshots.iter().flat_map(|snapshot| &snapshot.entries);
     let mut leases: HashSet<i64> = entries.map(|entry| entry.lease).collect();
     leases.remove(&0);
-    let ask = |lease| async move { Ok((lease, time_left(connection, lease).await?)) };
+    let ask = |lease| async move { Ok((lease, LeaseStatus::read(connection, lease).await?)) };
     let answers = stream::iter(leases).map(ask);
     answers
         .buffer_unordered(QUERIES_AT_ONCE)

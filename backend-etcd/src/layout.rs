@@ -4,7 +4,7 @@
 //! namespaces have `/` escaped and cannot be empty, so no lock's prefix covers another's.
 
 use std::borrow::Cow;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use distlock_core::backend::{Claim, ClaimId};
 use distlock_core::{Error, Mode, Name, Result};
@@ -79,7 +79,7 @@ pub(crate) struct Record {
     pub(crate) holds: u32,
     pub(crate) id: String,
     /// Milliseconds since 1970 on its client's clock, for people to read.
-    pub(crate) since: u64,
+    since: u64,
     pub(crate) label: String,
 }
 
@@ -108,6 +108,12 @@ impl Record {
 
     fn mode(&self) -> Mode {
         Mode::from_code(self.mode)
+    }
+
+    /// By the wall clocks of its client and of this one.
+    pub(crate) fn age(&self) -> Duration {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.saturating_sub(Duration::from_millis(self.since))
     }
 
     pub(crate) fn to_value(&self) -> Vec<u8> {

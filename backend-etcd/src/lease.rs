@@ -5,7 +5,6 @@
 //! time, whatever else its client holds and however late its request arrived.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::RangeFrom;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -35,25 +34,69 @@ const MAX_KEYS: usize = 256;
 /// From this length on, a claim that a watchdog renews can make do with part of its lease.
 const LONG: Duration = Duration::from_secs(30);
 
-/// Above the id of any [`Lease`], so that a late request of the process that stored a ticket's claim
+/// A ticket's key has a lease of its own. Its id is this, plus the claim's age at the grant, plus
+/// some random low bits.
+///
+/// That is above the id of any [`Lease`], so a late request of the process that stored the claim
 /// takes the ticket's lease for the later one, and leaves the key on it.
-const TICKET_IDS: RangeFrom<i64> = 3 << 61..;
+const FIRST_TICKET_ID: i64 = 3 << 61;
+const RANDOM_BITS: u32 = 30;
+const AGE_UNIT: Duration = Duration::from_millis(100);
 
-/// The id of a new lease for one ticket's key, which lasts for `length` from now.
-pub(crate) async fn grant_for_ticket(connection: &Connection, length: Duration) -> Result<i64> {
-    let (id, seconds) = (fastrand::i64(TICKET_IDS), length.as_millis().div_ceil(1000));
-    let options = LeaseGrantOptions::new().with_id(id);
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The id of a new lease for the key of a ticket of this age. It lasts for `length` from now.
+pub(crate) async fn grant_for_ticket(
+    connection: &Connection,
+    length: Duration,
+    age: Duration,
+) -> Result<i64> {
+    let age = i32::try_from(age.as_millis().div_ceil(AGE_UNIT.as_millis())).unwrap_or(i32::MAX);
+    let id = FIRST_TICKET_ID + (i64::from(age) << RANDOM_BITS) + fastrand::i64(0..1 << RANDOM_BITS);
+    let seconds = length.as_millis().div_ceil(1000) as i64;
     let mut client = connection.client.lease_client();
-    let granted = client.grant(seconds as i64, Some(options)).await;
-    granted.map(|_| id).map_err(from_driver)
+    let granted = client.grant(seconds, Some(LeaseGrantOptions::new().with_id(id)));
+    granted.await.map(|_| id).map_err(from_driver)
 }
 
-/// In whole seconds, rounded down. Zero if the lease has expired.
-pub(crate) async fn time_left(connection: &Connection, lease: i64) -> Result<Duration> {
-    let mut client = connection.client.lease_client();
-    let answer = client.time_to_live(lease, None).await;
-    let seconds = answer.map_err(from_driver)?.ttl().try_into().unwrap_or(0);
-    Ok(Duration::from_secs(seconds))
+/// What etcd says of a lease.
+#[derive(Clone, Copy)]
+pub(crate) struct LeaseStatus {
+    /// In whole seconds, rounded down. Zero if the lease has expired.
+    pub(crate) time_left: Duration,
+    /// If it is a ticket's, the most that the claim's age can be.
+    greatest_age: Option<Duration>,
+}
+
+impl LeaseStatus {
+    pub(crate) async fn read(connection: &Connection, id: i64) -> Result<Self> {
+        let mut client = connection.client.lease_client();
+        let answer = client.time_to_live(id, None).await.map_err(from_driver)?;
+        let seconds = |count: i64| Duration::from_secs(count.try_into().unwrap_or(0));
+        let greatest_age = (id >= FIRST_TICKET_ID && answer.granted_ttl() > 0).then(|| {
+            let at_grant = AGE_UNIT * ((id - FIRST_TICKET_ID) >> RANDOM_BITS) as u32;
+            at_grant + seconds(answer.granted_ttl() - answer.ttl())
+        });
+        Ok(Self {
+            time_left: seconds(answer.ttl()),
+            greatest_age,
+        })
+    }
+
+    /// How long a ticket's new lease must last, unless this one is a ticket's and lasts for `needed`.
+    /// It ends no earlier than this one.
+    pub(crate) fn replacement_for(self, needed: Duration) -> Option<Duration> {
+        let will_do = self.greatest_age.is_some() && self.time_left >= needed;
+        (!will_do).then(|| needed.max(self.time_left + SECOND))
+    }
+
+    /// A ticket's age times its minimum and maximum hold, and etcd's leases are its only clock. They
+    /// count in whole seconds, so the wall clocks give the fraction, and no more than that.
+    pub(crate) fn correct_age(self, by_wall_clocks: Duration) -> Duration {
+        self.greatest_age.map_or(by_wall_clocks, |greatest| {
+            by_wall_clocks.clamp(greatest.saturating_sub(SECOND + AGE_UNIT), greatest)
+        })
+    }
 }
 
 /// How long a key should live.

@@ -14,7 +14,7 @@ use crate::batch::Write;
 use crate::connection::Connection;
 use crate::error::bad_reply;
 use crate::layout::{Layout, Record};
-use crate::lease::{grant_for_ticket, time_left};
+use crate::lease::{LeaseStatus, grant_for_ticket};
 
 pub(crate) async fn renew(
     connection: &Connection,
@@ -26,10 +26,10 @@ pub(crate) async fn renew(
         if stored.token != renewal.token.get() || stored.record.holds == 0 {
             break;
         }
-        // Both count in whole seconds, so the new lease ends no earlier than one that is too short.
-        let lease = match time_left(connection, stored.lease).await? >= length {
-            true => stored.lease,
-            false => grant_for_ticket(connection, length).await?,
+        let (status, age) = stored.lease_and_age(connection).await?;
+        let lease = match status.replacement_for(length) {
+            Some(length) => grant_for_ticket(connection, length, age).await?,
+            None => stored.lease,
         };
         let put = stored.put(renewal.hold_count, lease);
         if stored.write(connection, put, Priority::Renewal).await? {
@@ -48,7 +48,10 @@ pub(crate) async fn release(
         let op = match release.keep_for {
             Duration::ZERO => TxnOp::delete(stored.key.clone(), None),
             _ if stored.record.holds == 0 => return Ok(Released::Removed),
-            keep_for => stored.put(0, grant_for_ticket(connection, keep_for).await?),
+            keep_for => {
+                let (_, age) = stored.lease_and_age(connection).await?;
+                stored.put(0, grant_for_ticket(connection, keep_for, age).await?)
+            }
         };
         if stored.write(connection, op, Priority::Release).await? {
             return Ok(Released::Removed);
@@ -83,6 +86,11 @@ impl Stored {
                 record: entry.record.clone()?,
             })
         }))
+    }
+
+    async fn lease_and_age(&self, connection: &Connection) -> Result<(LeaseStatus, Duration)> {
+        let status = LeaseStatus::read(connection, self.lease).await?;
+        Ok((status, status.correct_age(self.record.age())))
     }
 
     fn put(&self, holds: u32, lease: i64) -> TxnOp {

@@ -9,6 +9,7 @@ use distlock_conformance::Context;
 use distlock_core::Mode;
 use distlock_core::backend::{Release, Renewal};
 use distlock_testbed::Testbed;
+use etcd_client::{LeaseGrantOptions, PutOptions};
 use futures_util::future::try_join_all;
 use tokio::runtime::Handle;
 
@@ -34,6 +35,49 @@ pub(crate) async fn a_renewal_never_moves_a_key_to_an_earlier_lease(
     grant(&*early, &claim).await?;
     assert_eq!(lease().await?, second);
     assert_eq!(early.inspect(claim.name()).await?.holders[0].hold_count, 2);
+    Ok(())
+}
+
+pub(crate) async fn a_tickets_lease_is_judged_by_its_time_and_not_its_id(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (client, mut etcd) = (cx.client().await?, driver(&testbed).await?);
+    let guard = client.lock("job").lease(10 * LONG_LEASE).acquire().await?;
+    let ticket = guard.into_ticket().await?;
+    let key = keys_under(&testbed, &prefix(&cx, "job")).await?.remove(0);
+    let random = fastrand::i64(1..1 << 20);
+    for (id, seconds, at_least) in [(i64::MAX - random, 60, 270), (random, 900, 870)] {
+        let options = LeaseGrantOptions::new().with_id(id);
+        etcd.lease_grant(seconds, Some(options)).await?;
+        let options = PutOptions::new().with_lease(id).with_ignore_value();
+        etcd.put(key.key(), "", Some(options)).await?;
+
+        client.renew_ticket(&ticket).await?;
+        let left = client.status("job").await?.holders[0].time_left;
+        assert!(left >= Some(Duration::from_secs(at_least)), "{left:?}");
+    }
+    Ok(client.release_ticket(&ticket).await?)
+}
+
+pub(crate) async fn a_late_request_leaves_a_key_on_its_tickets_lease(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (first, other) = (cx.store().await?, cx.store().await?);
+    let claim = claim("job", Mode::Exclusive, LONG_LEASE)?;
+    let token = grant(&*first, &claim).await?.token;
+    let ticket = claim
+        .clone()
+        .with_lease(10 * LONG_LEASE)
+        .for_ticket(claim.id());
+    other.renew(&Renewal::new(ticket, token, 1)).await?;
+    let lease = async || anyhow::Ok(keys_under(&testbed, &prefix(&cx, "job")).await?[0].lease());
+    let tickets = lease().await?;
+
+    grant(&*first, &claim).await?;
+    first.renew(&Renewal::new(claim, token, 1)).await?;
+    assert_eq!(lease().await?, tickets);
     Ok(())
 }
 

@@ -39,6 +39,8 @@ fn main() -> ExitCode {
         layout::a_lock_is_listed_though_its_page_shows_no_lease,
         layout::pages_show_each_lock_once_and_whole,
         leases::a_renewal_never_moves_a_key_to_an_earlier_lease,
+        leases::a_tickets_lease_is_judged_by_its_time_and_not_its_id,
+        leases::a_late_request_leaves_a_key_on_its_tickets_lease,
         leases::claims_share_leases,
         leases::the_keys_on_one_lease_are_capped,
         leases::released_claims_leave_room_on_their_lease,
