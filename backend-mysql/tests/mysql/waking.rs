@@ -20,6 +20,7 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
             "waking::a_bell_hangs_until_the_guard_is_dropped",
             a_bell_hangs_until_the_guard_is_dropped,
         )
+        .case("waking::a_ticket_keeps_no_bell", a_ticket_keeps_no_bell)
         .case(
             "waking::a_writer_past_the_head_keeps_later_readers_out",
             a_writer_past_the_head_keeps_later_readers_out,
@@ -45,6 +46,22 @@ async fn a_bell_hangs_until_the_guard_is_dropped(cx: Context, testbed: Arc<Testb
         "1"
     );
     Ok(())
+}
+
+async fn a_ticket_keeps_no_bell(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let client = cx.client().await?;
+    let guard = client
+        .lock("x")
+        .lease(Duration::from_secs(60))
+        .acquire()
+        .await?;
+    let ticket = guard.into_ticket().await?;
+    let bell = format!("'dlock:{}'", client.status("x").await?.holders[0].id);
+    assert_eq!(
+        sql(&testbed, &format!("SELECT GET_LOCK({bell}, 20)")).await?,
+        "1"
+    );
+    Ok(client.release_ticket(&ticket).await?)
 }
 
 async fn a_writer_past_the_head_keeps_later_readers_out(
