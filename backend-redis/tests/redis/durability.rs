@@ -142,6 +142,24 @@ pub(crate) async fn no_guard_is_valid_for_longer_than_the_restart_grace(
     Ok(())
 }
 
+pub(crate) async fn a_ticket_cannot_outlast_the_restart_grace(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    const GRACE: Duration = Duration::from_secs(3);
+    let client = cx
+        .connect(&format!("{}&restart_grace=3s", cx.url()))
+        .await?;
+    let lock = || client.lock("a").wait(GRACE + SOON);
+    let too_long = lock().lease(LONG).at_least(LONG).acquire().await?;
+    let error = too_long.into_ticket().await.unwrap_err();
+    assert!(error.to_string().contains("restart_grace"), "{error}");
+    assert!(client.status("a").await?.is_free());
+
+    let ticket = lock().lease(GRACE).acquire().await?.into_ticket().await?;
+    Ok(client.release_ticket(&ticket).await?)
+}
+
 /// On a server that syncs every write. It is killed without the snapshot that a restart takes.
 pub(crate) async fn a_synced_log_keeps_a_hold_through_a_crash(
     cx: Context,

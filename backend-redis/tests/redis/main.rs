@@ -55,6 +55,7 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         access::a_user_who_cannot_set_expiry_leaves_nothing_locked,
         durability::an_unreplicated_grant_is_refused_and_undone,
         durability::no_guard_is_valid_for_longer_than_the_restart_grace,
+        durability::a_ticket_cannot_outlast_the_restart_grace,
         layout::the_helper_key_is_as_documented,
         layout::a_newer_layout_is_refused_and_left_alone,
         layout::tokens_rise_while_the_clock_is_behind,
