@@ -133,6 +133,34 @@ mod blocking {
     }
 
     #[test]
+    fn a_ticket_passes_to_another_client() -> Result<()> {
+        let (first, last) = (connect("memory://steps")?, connect("memory://steps")?);
+        let guard = first
+            .lock("deploy")
+            .lease(Duration::from_secs(60))
+            .acquire()?;
+        let ticket = guard.into_ticket()?;
+        drop(first);
+        assert!(last.renew_ticket(&ticket)? > Duration::from_secs(30));
+        last.release_ticket(&ticket)?;
+        assert!(last.status("deploy")?.is_free());
+        Ok(())
+    }
+
+    #[test]
+    fn only_work_that_succeeds_keeps_its_minimum_hold() -> Result<()> {
+        let locks = connect("memory://")?;
+        let job = || (locks.lock("job").at_least(Duration::from_secs(60))).wait(Duration::ZERO);
+        let panics = || job().run_releasing_on_failure(|_| -> Result<()> { panic!("on purpose") });
+        assert!(thread::scope(|threads| threads.spawn(panics).join()).is_err());
+        for outcome in [Err("failed"), Ok(())] {
+            assert_eq!(job().run_releasing_on_failure(|_| outcome)?, outcome);
+        }
+        assert!(!locks.status("job")?.is_free());
+        Ok(())
+    }
+
+    #[test]
     fn a_sleeping_thread_keeps_a_renewed_lock_and_loses_a_fixed_one() -> Result<()> {
         let locks = connect("memory://")?;
         let renewed = locks.lock("a").ttl(Duration::from_secs(1)).acquire()?;

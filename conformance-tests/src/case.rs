@@ -30,6 +30,12 @@ pub(crate) enum Need {
     Fair,
     /// Minimum holds.
     MinHold,
+    /// Tickets.
+    Tickets,
+    /// A store that says it has no tickets.
+    NoTickets,
+    /// `DistLock::identity`.
+    Identity,
     /// `DistLock::inspect`.
     Inspect,
     /// `DistLock::list`.

@@ -36,6 +36,7 @@ pub(crate) struct Subject {
 
 pub(crate) struct Abilities {
     pub(crate) limits: Limits,
+    identity: bool,
     inspect: bool,
     list: bool,
     evict: bool,
@@ -66,6 +67,7 @@ impl Subject {
             let based = with_option(&url, "token_base", Some("1"));
             anyhow::Ok(Abilities {
                 limits: store.limits(),
+                identity: store.identity().is_some(),
                 inspect: is_supported(store.inspect(&name).await),
                 list: is_supported(store.list(&name, None).await),
                 evict: is_supported(store.evict(&name, "nobody").await),
@@ -105,6 +107,9 @@ impl Subject {
             Need::Modes if !can.limits.all_modes => Some("has only exclusive locks"),
             Need::Fair if !can.limits.fair => Some("has no queue"),
             Need::MinHold if !can.limits.min_hold => Some("has no minimum hold"),
+            Need::Tickets if !can.limits.tickets => Some("has no tickets"),
+            Need::NoTickets if can.limits.tickets => Some("has tickets"),
+            Need::Identity if !can.identity => Some("gives no identity"),
             Need::Inspect if !can.inspect => Some("cannot show who holds a lock"),
             Need::List if !can.list => Some("cannot list its locks"),
             Need::Evict if !can.evict => Some("cannot release by force"),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail};
 use distlock_conformance::{Context, Target};
 use distlock_core::backend::{Acquired, Claim, Release, Renewal, Renewed};
-use distlock_core::{DistLock, Error, ErrorKind, Mode, Name, Token};
+use distlock_core::{Client, DistLock, Error, ErrorKind, Mode, Name, Token};
 use distlock_sqlite::SqliteStore;
 use sqlx::{Connection, Executor};
 use tempfile::TempDir;
@@ -37,12 +37,33 @@ pub(crate) fn cases(target: Target<TempFile>) -> Target<TempFile> {
         old_and_new_clients_meet_after_it_is_deleted,
         another_programs_transaction_is_waited_for,
         a_symbolic_link_leads_to_the_same_locks,
+        a_ticket_knows_its_file_by_any_path,
         a_hard_link_is_refused,
         a_missing_right_is_named,
         a_bad_row_fails_only_its_lock,
         clients_meet_after_some_of_its_files_are_deleted,
         a_deleted_log_does_not_replace_a_newer_one,
     ]
+}
+
+async fn a_ticket_knows_its_file_by_any_path(folder: &Path) -> Result<()> {
+    let client = async |file| Client::new(connect(folder.join(file)).await?);
+    let guard = (client("a.db")
+        .await?
+        .lock("x")
+        .lease(Duration::from_secs(60)))
+    .acquire();
+    let ticket = guard.await?.into_ticket().await?;
+    std::os::unix::fs::symlink(folder.join("a.db"), folder.join("link.db"))?;
+    for (file, failure) in [
+        ("b.db", Some(ErrorKind::Invalid)),
+        ("link.db", None),
+        ("link.db", Some(ErrorKind::Lost)),
+    ] {
+        let released = client(file).await?.release_ticket(&ticket).await;
+        assert_eq!(released.err().map(|error| error.kind()), failure, "{file}");
+    }
+    Ok(())
 }
 
 pub(crate) async fn connect(path: impl AsRef<Path>) -> Result<SqliteStore, Error> {

@@ -10,6 +10,8 @@ cases! {
     a_minimum_that_is_over_delays_nobody: [MinHold],
     a_waiter_that_gives_up_leaves_no_minimum: [MinHold],
     a_job_started_on_many_hosts_runs_once: [MinHold],
+    releasing_now_ends_a_minimum: [MinHold],
+    only_work_that_succeeds_keeps_its_minimum: [MinHold],
     a_maximum_ends_a_hold_that_is_being_renewed,
     a_maximum_ends_a_hold_with_a_longer_lease,
     a_maximum_frees_the_lock_of_a_holder_that_has_stopped: [Scratch],
@@ -85,6 +87,27 @@ async fn a_job_started_on_many_hosts_runs_once(cx: Context) -> Result<()> {
     }
     ensure!(runs == 1, "the job ran {runs} times");
     Ok(())
+}
+
+async fn releasing_now_ends_a_minimum(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    let both = take(a.lock_all(["x", "y"]).at_least(10 * LONG)).await?;
+    let waiter = b.enqueue(b.lock("x").at_least(10 * LONG)).await?;
+    both.release_now().await?;
+    cycle(b.lock("y")).await?;
+    // This one got its minimum after a wait.
+    waiter.granted_by(cx.soon()).await?.release_now().await?;
+    take(a.lock("x")).await.map(drop)
+}
+
+async fn only_work_that_succeeds_keeps_its_minimum(cx: Context) -> Result<()> {
+    let [a, b] = cx.actors().await?;
+    for outcome in [Err("failed"), Ok(())] {
+        let job = a.lock("x").at_least(LONG).wait(Duration::ZERO);
+        let returned = job.run_releasing_on_failure(|_| async { outcome }).await?;
+        ensure!(returned == outcome, "the work's value was not returned");
+    }
+    busy(b.lock("x")).await
 }
 
 async fn a_maximum_ends_a_hold_that_is_being_renewed(cx: Context) -> Result<()> {

@@ -20,6 +20,9 @@ mod release;
 mod requests;
 mod servers;
 mod several;
+#[cfg(feature = "harness")]
+mod ticket_processes;
+mod tickets;
 mod tokens;
 mod watchdog;
 
@@ -39,6 +42,9 @@ const TOPICS: &[&[Case]] = &[
     tokens::CASES,
     #[cfg(feature = "harness")]
     crashes::CASES,
+    #[cfg(feature = "harness")]
+    ticket_processes::CASES,
+    tickets::CASES,
     operate::CASES,
     several::CASES,
     hold_bounds::CASES,

@@ -8,10 +8,10 @@ use std::process::{ExitCode, Stdio};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, bail};
-use distlock_core::{Lock, Mode, Token, Watchdog};
+use distlock_core::{Lock, Mode, Ticket, Token, Watchdog};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines, Stdin};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::Context;
@@ -29,6 +29,8 @@ pub(crate) struct Job {
     pub(crate) at_least: Duration,
     /// With none, it acquires the lock. Otherwise this many claims queue for it.
     pub(crate) waiters: usize,
+    /// If set, it only serves [`Process::issue`] and [`Process::use_ticket`], and `ttl` is the fixed lease.
+    pub(crate) tickets: bool,
 }
 
 impl Job {
@@ -40,6 +42,7 @@ impl Job {
             ttl,
             at_least: Duration::ZERO,
             waiters: 0,
+            tickets: false,
         }
     }
 
@@ -62,11 +65,13 @@ impl Job {
 
     fn encode(self) -> String {
         let (ttl, at_least) = (self.ttl.as_millis(), self.at_least.as_millis());
-        format!("{} {ttl} {at_least} {}", self.mode.code(), self.waiters)
+        let (mode, waiters, tickets) = (self.mode.code(), self.waiters, self.tickets);
+        format!("{mode} {ttl} {at_least} {waiters} {tickets}")
     }
 
     fn decode(text: &str) -> Result<Self> {
-        let [mode, ttl, at_least, waiters] = text.split(' ').collect::<Vec<_>>()[..] else {
+        let [mode, ttl, at_least, waiters, tickets] = text.split(' ').collect::<Vec<_>>()[..]
+        else {
             bail!("{text:?} is not a job");
         };
         Ok(Self {
@@ -74,6 +79,7 @@ impl Job {
             ttl: Duration::from_millis(ttl.parse()?),
             at_least: Duration::from_millis(at_least.parse()?),
             waiters: waiters.parse()?,
+            tickets: tickets.parse()?,
         })
     }
 }
@@ -146,6 +152,24 @@ impl Process {
         Ok(was_held)
     }
 
+    /// Has it take a lock and make a ticket of it, and then return from `main`.
+    pub(crate) async fn issue(mut self, name: &str) -> Result<Ticket> {
+        let ticket = self.order("issue", name).await?.parse()?;
+        within(LONG, "the child to exit", self.child.wait()).await??;
+        Ok(ticket)
+    }
+
+    /// Has it `renew` or `release` a ticket, which must succeed.
+    pub(crate) async fn use_ticket(&mut self, verb: &str, ticket: &Ticket) -> Result<()> {
+        self.order(verb, &ticket.to_string()).await.map(drop)
+    }
+
+    async fn order(&mut self, verb: &str, object: &str) -> Result<String> {
+        let order = format!("{verb} {object}\n");
+        self.orders.write_all(order.as_bytes()).await?;
+        hear(&mut self.news, verb).await
+    }
+
     pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(self.client, signal)?)
     }
@@ -199,6 +223,9 @@ async fn serve(connect: &Connect, url: String, job: Job) -> Result<()> {
     let actor = Actor::new(connect(url).await?, Watchdog::OwnThread)?;
     // It also ends when the parent dies.
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
+    if job.tickets {
+        return serve_tickets(&actor, job, orders).await;
+    }
     if job.waiters > 0 {
         let waiters = job.queue(&actor).await?;
         say("waits", waiters.len())?;
@@ -209,6 +236,23 @@ async fn serve(connect: &Connect, url: String, job: Job) -> Result<()> {
     say("holds", guard.token())?;
     orders.next_line().await?;
     say("is_held", guard.is_held())
+}
+
+async fn serve_tickets(actor: &Actor, job: Job, mut orders: Lines<BufReader<Stdin>>) -> Result<()> {
+    while let Some(order) = orders.next_line().await? {
+        let (verb, object) = order.split_once(' ').context("an order has two words")?;
+        match verb {
+            "issue" => {
+                let lock = actor.lock(object).lease(job.ttl).at_least(job.at_least);
+                return say(verb, lock.acquire().await?.into_ticket().await?);
+            }
+            "renew" => _ = actor.renew_ticket(&object.parse()?).await?,
+            "release" => actor.release_ticket(&object.parse()?).await?,
+            _ => bail!("{verb:?} is not an order"),
+        }
+        say(verb, "done")?;
+    }
+    Ok(())
 }
 
 fn say(topic: &str, value: impl std::fmt::Display) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use distlock_core::backend::{Endpoint, StoreUrl};
-use distlock_core::{Error, ErrorKind, Guard, Hold, Lock, Token};
+use distlock_core::{Error, ErrorKind, Guard, Hold, Lock, Ticket, Token};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -12,6 +12,11 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) async fn take(lock: Lock) -> Result<Guard> {
     let guard = lock.try_acquire().await?;
     guard.context("a lock that should be free is busy")
+}
+
+/// Takes a lock that must be free, and gives its ticket as read back from the text.
+pub(crate) async fn take_ticket(lock: Lock) -> Result<Ticket> {
+    Ok(take(lock).await?.into_ticket().await?.to_string().parse()?)
 }
 
 /// Tries a lock that must be taken.

@@ -10,3 +10,4 @@ mod overload;
 mod poller;
 mod simulation;
 mod store_url;
+mod tickets;
