@@ -85,6 +85,7 @@ fn main() -> ExitCode {
         case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
         queue::quiet_watches_are_kept_and_wake_their_own_waiters,
         queue::a_waiter_deleted_with_its_holder_is_not_granted,
+        leases::a_tickets_lease_is_judged_by_its_time_and_not_its_id,
     );
 
     let suite = Suite::new(|url: String| async move {
