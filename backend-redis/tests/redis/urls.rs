@@ -11,7 +11,7 @@ use distlock_testbed::{Setup, Testbed};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 
-use crate::kit::{Admin, PAGE, endpoints, fails_as};
+use crate::kit::{Admin, LONG, PAGE, endpoints, fails_as};
 
 pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -55,8 +55,11 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
 
 pub(crate) async fn the_path_picks_the_database(cx: Context, _: Arc<Testbed>) -> Result<()> {
     let in_database = |number| cx.url().replace('?', &format!("/{number}?protocol=resp2&"));
-    let _first = cx.client().await?.lock("a").acquire().await?;
+    let first = cx.client().await?.lock("a").lease(LONG).acquire().await?;
+    let ticket = first.into_ticket().await?;
     let other = cx.connect(&in_database(3)).await?;
+    let refusal = other.release_ticket(&ticket).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Invalid);
     assert!(other.lock("a").try_acquire().await?.is_some());
     fails_as(ErrorKind::Invalid, cx.open(&in_database(9999)).await);
     Ok(())
