@@ -12,6 +12,7 @@ cases! {
     a_reentry_whose_reply_is_lost_counts_once: [With(Link)],
     releases_whose_replies_are_lost_count_once: [With(Link)],
     a_resent_release_knows_that_its_minimum_hold_was_evicted: [With(Link), MinHold, Inspect, Evict],
+    a_ticket_survives_the_loss_of_any_reply: [With(Link), Tickets],
     a_release_that_is_cut_off_is_left_to_expiry: [With(Link)],
     a_release_that_is_cancelled_goes_on: [With(Link)],
     a_release_during_any_request_of_a_waiter_is_noticed: [With(Link)],
@@ -146,6 +147,22 @@ async fn a_resent_release_knows_that_its_minimum_hold_was_evicted(cx: Context) -
     losing_reply(&proxy, 1, kept.release()).await?;
     let released = losing_reply(&proxy, 1, evicted.release()).await;
     refused(Lost, "releasing after a forced release", released).map(drop)
+}
+
+async fn a_ticket_survives_the_loss_of_any_reply(cx: Context) -> Result<()> {
+    let b = cx.actor().await?;
+    let work = async |a: &Actor| {
+        let ticket = take_ticket(b.lock("x").lease(LONG)).await?;
+        a.renew_ticket(&ticket).await?;
+        anyhow::Ok(a.release_ticket(&ticket).await?)
+    };
+    let (rehearsal, proxy) = cx.linked().await?;
+    for k in 1..=requests_of(&proxy, work(&rehearsal)).await? {
+        let (a, proxy) = cx.linked().await?;
+        let story = losing_reply(&proxy, k, work(&a));
+        story.await.with_context(|| format!("without reply {k}"))?;
+    }
+    take(b.lock("x")).await.map(drop)
 }
 
 async fn a_release_that_is_cut_off_is_left_to_expiry(cx: Context) -> Result<()> {
