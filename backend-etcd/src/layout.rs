@@ -4,7 +4,7 @@
 //! namespaces have `/` escaped and cannot be empty, so no lock's prefix covers another's.
 
 use std::borrow::Cow;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use distlock_core::backend::{Claim, ClaimId};
 use distlock_core::{Error, Mode, Name, Result};
@@ -28,6 +28,11 @@ impl Layout {
         Self {
             root: key_prefix.to_owned() + &namespace.unwrap_or_default(),
         }
+    }
+
+    /// What all its keys start with.
+    pub(crate) fn root(&self) -> &str {
+        &self.root
     }
 
     /// What the keys of all locks whose names start with `text` start with.
@@ -66,7 +71,7 @@ fn escape(text: &str) -> Cow<'_, str> {
 }
 
 /// A claim's value. The order of the fields is part of the layout: see [`value_head`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     distlock: u32,
     mode: i64,
@@ -74,7 +79,7 @@ pub(crate) struct Record {
     pub(crate) holds: u32,
     pub(crate) id: String,
     /// Milliseconds since 1970 on its client's clock, for people to read.
-    pub(crate) since: u64,
+    since: u64,
     pub(crate) label: String,
 }
 
@@ -104,6 +109,16 @@ impl Record {
     fn mode(&self) -> Mode {
         Mode::from_code(self.mode)
     }
+
+    /// By the wall clocks of its client and of this one.
+    pub(crate) fn age(&self) -> Duration {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.saturating_sub(Duration::from_millis(self.since))
+    }
+
+    pub(crate) fn to_value(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("numbers and a string can be written as JSON")
+    }
 }
 
 /// The same arguments always give the same bytes, so a transaction can compare with them.
@@ -117,7 +132,7 @@ pub(crate) fn value(claim: &Claim, holds: u32) -> Vec<u8> {
         since: since.map_or(0, |since| since.as_millis() as u64),
         label: claim.label().to_owned(),
     };
-    serde_json::to_vec(&record).expect("numbers and a string can be written as JSON")
+    record.to_value()
 }
 
 /// What the values of all claims in this mode start with, and no others.
@@ -131,6 +146,8 @@ pub(crate) struct Entry {
     pub(crate) key: Vec<u8>,
     /// The key's create revision.
     pub(crate) token: i64,
+    /// The revision of its last write.
+    pub(crate) changed_at: i64,
     pub(crate) lease: i64,
     /// `None` for another library's claim.
     pub(crate) record: Option<Record>,
@@ -140,6 +157,7 @@ impl Entry {
     pub(crate) fn read(stored: KeyValue) -> Result<Self> {
         Ok(Self {
             token: stored.create_revision(),
+            changed_at: stored.mod_revision(),
             lease: stored.lease(),
             record: Record::read(stored.value())?,
             key: stored.into_key_value().0,
