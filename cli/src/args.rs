@@ -1,32 +1,68 @@
 //! The command line.
 
-use std::error::Error;
 use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand, value_parser};
 use distlock::{Name, Token};
 
+use crate::{duration, exit};
+
 const EXAMPLES: &str = "\
 Examples:
   distlock --local run backup -- ./backup.sh
   distlock --url redis://cache run --wait 2m deploy -- make deploy
-  distlock run --at-least 10m nightly -- ./report.sh     once, though cron starts it on every host
+  distlock run -n sync -c 'rsync -a src/ dst/ && date >synced'
   distlock run --permits 3 uploads -- ./upload.sh
   distlock status deploy
   distlock force-release deploy
 
-Durations: 500ms, 30s, 2m, \"1h 30m\", or seconds as in 1.5.
+In the crontab of several hosts, to run on one of them; set DISTLOCK_URL above the line:
+  0 3 * * * /usr/local/bin/distlock run --at-least 10m -E 0 nightly -- /opt/report
+
+In a systemd unit; without KillMode=mixed the job gets each TERM twice:
+  ExecStart=/usr/local/bin/distlock run scheduler -- /opt/scheduler
+  KillMode=mixed
+  Restart=always
+
+As a container's entry point, with no other init:
+  ENTRYPOINT [\"distlock\", \"run\", \"scheduler\", \"--\"]
+
+Across the steps of a deploy:
+  ticket=$(distlock acquire --lease 30m --wait 10m deploy)
+  distlock renew \"$ticket\"
+  distlock release \"$ticket\"
+
+Durations: 500ms, 30s, 2m, \"1h 30m\", PT5M, 00:05:00, or seconds as in 1.5.
 
 Exit status: the job's, or 128 + the signal that ended it. Otherwise:
   1    check failed, or force-release found no such holder
   2    bad usage, or something that this store or build cannot do
   69   the store is unreachable, or denied access
   71   the system refused a process, pipe or write
-  75   the lock is busy, or the wait timed out
-  76   the lock was lost
+  75   the lock is busy, or the wait timed out; -E sets another
+  76   the lock was lost, or the ticket is stale
   126  the job cannot be run
   127  the job was not found";
+
+const TICKETS: &str = "\
+Example:
+  ticket=$(distlock acquire --lease 30m --wait 10m deploy)
+  distlock renew \"$ticket\" && ./migrate
+  distlock renew \"$ticket\" && ./roll-out
+  distlock release \"$ticket\"
+
+A ticket is one line with no password. Any process with the same URL can use it. Nothing renews it in
+the background, so make the lease longer than the longest step.
+
+Exit status:
+  2    bad usage, or the ticket is damaged or for another store or namespace
+  69   the store is unreachable, or denied access
+  75   the lock is busy, or the wait timed out; -E sets another
+  76   the ticket is stale: its lease ran out, or its lock was released";
+
+const RUN_USAGE: &str = "distlock run [OPTIONS] <NAME>... -- <CMD>...
+       distlock run [OPTIONS] <NAME>... -c <TEXT>";
 
 /// Run a job under a lock that holds across processes and hosts.
 #[derive(Parser)]
@@ -52,8 +88,23 @@ pub(crate) struct StoreArgs {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Take a lock, run a job, and release the lock
-    #[command(after_help = EXAMPLES)]
+    #[command(after_help = EXAMPLES, override_usage = RUN_USAGE)]
     Run(RunArgs),
+    /// Take a lock for several steps, and print the ticket that renews and releases it
+    #[command(after_help = TICKETS)]
+    Acquire(AcquireArgs),
+    /// Restart the lease of a ticket's lock
+    #[command(after_help = TICKETS)]
+    Renew {
+        /// What acquire printed
+        ticket: String,
+    },
+    /// Release a ticket's lock
+    #[command(after_help = TICKETS)]
+    Release {
+        /// What acquire printed
+        ticket: String,
+    },
     /// Show who holds a lock and who waits for it
     Status {
         /// The lock
@@ -92,54 +143,77 @@ pub(crate) enum Command {
     },
 }
 
+/// Which locks to take, how, and how long to wait.
 #[derive(clap::Args)]
-pub(crate) struct RunArgs {
+pub(crate) struct LockArgs {
     /// Give up after this long [default: wait without limit]
-    #[arg(long, value_name = "DUR", value_parser = duration)]
+    #[arg(short, long, alias = "timeout", value_name = "DUR", value_parser = duration::parse)]
     pub(crate) wait: Option<Duration>,
     /// Give up at once if the lock is busy
-    #[arg(long, conflicts_with = "wait")]
+    #[arg(short, long, aliases = ["nonblock", "nb"], conflicts_with = "wait")]
     pub(crate) no_wait: bool,
-    /// The lease, renewed while the job runs: how long a crash blocks the rest [default: 30s]
-    #[arg(long, value_name = "DUR", value_parser = lease)]
-    pub(crate) ttl: Option<Duration>,
-    /// A lease that is not renewed: the job is stopped before it ends
-    #[arg(long, value_name = "DUR", value_parser = lease, conflicts_with = "ttl")]
-    pub(crate) lease: Option<Duration>,
+    /// The exit status for a busy lock
+    #[arg(short = 'E', long, value_name = "STATUS", default_value_t = exit::BUSY)]
+    pub(crate) conflict_exit_code: u8,
     /// Hold together with other readers, and never with a writer
-    #[arg(long)]
+    #[arg(short, long)]
     pub(crate) shared: bool,
+    /// Hold alone, which is the default
+    #[arg(short = 'x', long, conflicts_with_all = ["shared", "permits"])]
+    exclusive: bool,
     /// Take one of N permits
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), conflicts_with = "shared")]
     pub(crate) permits: Option<u32>,
-    /// Keep the lock taken this long, even once the job has ended; implies --no-wait without --wait
-    #[arg(long, value_name = "DUR", value_parser = duration)]
-    pub(crate) at_least: Option<Duration>,
-    /// Stop the job after this long
-    #[arg(long, value_name = "DUR", value_parser = duration)]
-    pub(crate) at_most: Option<Duration>,
     /// What status shows of this holder [default: host:pid]
     #[arg(long, value_name = "TEXT")]
     pub(crate) label: Option<String>,
+    /// Say on stderr what it waits for, how long that took, and why it gave up
+    #[arg(short, long)]
+    pub(crate) verbose: bool,
     /// The lock, or several to take together
     #[arg(required = true, value_name = "NAME", value_parser = Name::new)]
     pub(crate) names: Vec<Name>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    pub(crate) lock: LockArgs,
+    /// The lease, renewed while the job runs: how long a crash blocks the rest [default: 30s]
+    #[arg(long, value_name = "DUR", value_parser = duration::lease)]
+    pub(crate) ttl: Option<Duration>,
+    /// A lease that is not renewed: the job is stopped before it ends
+    #[arg(long, value_name = "DUR", value_parser = duration::lease, conflicts_with = "ttl")]
+    pub(crate) lease: Option<Duration>,
+    /// Keep the lock taken this long, even once the job has ended; implies --no-wait without --wait
+    #[arg(long, value_name = "DUR", value_parser = duration::parse)]
+    pub(crate) at_least: Option<Duration>,
+    /// If the job fails, free the lock at once in spite of --at-least, so that it can be retried
+    #[arg(long)]
+    pub(crate) release_on_failure: bool,
+    /// Stop the job after this long
+    #[arg(long, value_name = "DUR", value_parser = duration::parse)]
+    pub(crate) at_most: Option<Duration>,
+    /// The time from TERM to KILL when distlock stops the job, up to a third of the lease
+    /// [default: a sixth of the lease, at most 5s]
+    #[arg(long, value_name = "DUR", value_parser = duration::parse)]
+    pub(crate) grace: Option<Duration>,
+    /// Signal only the job's main process, for a server that stops its own workers
+    #[arg(long)]
+    pub(crate) signal_main_only: bool,
+    /// The job as text for $SHELL, or else /bin/sh
+    #[arg(short, long, value_name = "TEXT", conflicts_with = "job")]
+    pub(crate) command: Option<OsString>,
     /// The job and its arguments, after --
-    #[arg(last = true, required = true, value_name = "CMD")]
+    #[arg(last = true, required_unless_present = "command", value_name = "CMD")]
     pub(crate) job: Vec<OsString>,
 }
 
-type Parsed = Result<Duration, Box<dyn Error + Send + Sync>>;
-
-fn duration(text: &str) -> Parsed {
-    Ok(fundu_systemd::parse(text, None, None)?.try_into()?)
-}
-
-/// Below a second, a job would have no time to stop between TERM and KILL.
-fn lease(text: &str) -> Parsed {
-    let lease = duration(text)?;
-    if !(Duration::from_secs(1)..=distlock::Limits::MAX_LEASE).contains(&lease) {
-        return Err("a job's lease runs from 1s to 30 days".into());
-    }
-    Ok(lease)
+#[derive(clap::Args)]
+pub(crate) struct AcquireArgs {
+    /// How long the lock stays taken, from now and from each renew
+    #[arg(long, value_name = "DUR", value_parser = duration::lease)]
+    pub(crate) lease: Duration,
+    #[command(flatten)]
+    pub(crate) lock: LockArgs,
 }

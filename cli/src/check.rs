@@ -45,7 +45,7 @@ pub(crate) async fn check(url: &str) -> Outcome {
     ));
     Ok(
         stopped_by.map_or(if report.passed() { SUCCESS } else { FAILED }, |signal| {
-            exit::by_signal(signal as i32)
+            exit::by_signal(signal)
         }),
     )
 }

@@ -43,6 +43,13 @@ impl Failure {
         }
     }
 
+    pub(crate) fn silent(status: u8) -> Self {
+        Self {
+            status,
+            message: None,
+        }
+    }
+
     pub(crate) fn report(self) -> u8 {
         if let Some(message) = self.message {
             say(&message);
@@ -75,10 +82,7 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             // As in `distlock list | head`.
-            io::ErrorKind::BrokenPipe => Self {
-                status: by_signal(Signal::SIGPIPE as i32),
-                message: None,
-            },
+            io::ErrorKind::BrokenPipe => Self::silent(by_signal(Signal::SIGPIPE as i32)),
             _ => Self::new(SYSTEM, error.to_string()),
         }
     }

@@ -3,12 +3,16 @@
 mod admin;
 mod args;
 mod check;
+mod duration;
 mod exit;
+mod nested;
 mod report;
 mod run;
 mod signals;
 mod store;
 mod text;
+mod ticket;
+mod wait;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -19,12 +23,9 @@ use crate::args::{Args, Command, StoreArgs};
 use crate::exit::{Failure, Outcome};
 
 fn main() -> ExitCode {
-    if std::env::args_os()
-        .nth(1)
-        .is_some_and(|first| first == run::supervisor::ARGUMENT)
-    {
-        run::supervisor::main();
-        return ExitCode::SUCCESS;
+    let mut words = std::env::args_os().skip(1);
+    if words.next().is_some_and(|first| first == run::SUPERVISE) {
+        return run::supervise(words.next());
     }
     let Args { store, command } = Args::parse();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -42,6 +43,9 @@ fn main() -> ExitCode {
 async fn dispatch(store: &StoreArgs, command: Command) -> Outcome {
     match command {
         Command::Run(args) => run::run(store.url()?, &args).await,
+        Command::Acquire(args) => ticket::acquire(&store.url()?, &args).await,
+        Command::Renew { ticket } => ticket::renew(&store.url()?, &ticket).await,
+        Command::Release { ticket } => ticket::release(&store.url()?, &ticket).await,
         Command::Status { name, json } => admin::status(&store.url()?, &name, json).await,
         Command::List { prefix, json } => {
             admin::list(&store.url()?, prefix.unwrap_or_default(), json).await

@@ -12,7 +12,14 @@ pub(crate) fn table<'a>(locks: impl IntoIterator<Item = &'a LockStatus>) -> Stri
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table.set_header([
-        "LOCK", "STATE", "LABEL", "MODE", "HOLDS", "TOKEN", "AGE", "LEFT",
+        "LOCK",
+        "STATE",
+        "LABEL",
+        "MODE",
+        "HOLDS",
+        "TOKEN",
+        "SINCE_QUEUED",
+        "LEFT",
     ]);
     for lock in locks {
         let holding = |claim: &ClaimStatus| {
@@ -54,7 +61,7 @@ pub(crate) fn who(claim: &ClaimStatus) -> &str {
     claim.label.as_deref().unwrap_or(&claim.id)
 }
 
-fn roughly(time: Duration) -> String {
+pub(crate) fn roughly(time: Duration) -> String {
     match time.as_secs() {
         ..60 => format!("{:.1}s", time.as_secs_f64()),
         seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),

@@ -5,13 +5,20 @@ use std::io;
 use std::task::Poll;
 
 use nix::libc;
-use nix::sys::signal::Signal::{self, SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::sys::signal::Signal::{
+    self, SIGABRT, SIGALRM, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
+    SIGVTALRM, SIGXCPU, SIGXFSZ,
+};
 use tokio::signal::unix;
 
-/// The signals that people send, and that would end this process.
-pub(crate) const ENDING: &[Signal] = &[SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+/// The signals that would end this process, other than those that report a fault in it.
+pub(crate) const ENDING: &[Signal] = &[
+    SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF,
+    SIGIO, SIGXCPU, SIGXFSZ,
+];
 
-pub(crate) struct Signals(Vec<(Signal, unix::Signal)>);
+/// Signals are numbers here, since the real-time ones have no names.
+pub(crate) struct Signals(Vec<(i32, unix::Signal)>);
 
 impl Signals {
     pub(crate) fn catch(signals: &[Signal]) -> io::Result<Self> {
@@ -20,15 +27,27 @@ impl Signals {
         Ok(caught)
     }
 
-    /// A signal that is ignored, as under `nohup`, stays so, here and in the job.
+    /// [`ENDING`], and those that only Linux has. Some container images stop on one of them.
+    pub(crate) fn catch_all_ending() -> io::Result<Self> {
+        let mut caught = Self::catch(ENDING)?;
+        #[cfg(target_os = "linux")]
+        caught.add((libc::SIGRTMIN()..=libc::SIGRTMAX()).chain([libc::SIGPWR]))?;
+        Ok(caught)
+    }
+
     pub(crate) fn catch_too(&mut self, signals: &[Signal]) -> io::Result<()> {
-        for &signal in signals.iter().filter(|&&signal| !is_ignored(signal)) {
-            self.0.push((signal, unix::signal((signal as i32).into())?));
+        self.add(signals.iter().map(|&signal| signal as i32))
+    }
+
+    /// A signal that is ignored, as under `nohup`, stays so, here and in the job.
+    fn add(&mut self, signals: impl Iterator<Item = i32>) -> io::Result<()> {
+        for signal in signals.filter(|&signal| !is_ignored(signal)) {
+            self.0.push((signal, unix::signal(signal.into())?));
         }
         Ok(())
     }
 
-    pub(crate) async fn next(&mut self) -> Signal {
+    pub(crate) async fn next(&mut self) -> i32 {
         poll_fn(|cx| {
             let mut streams = self.0.iter_mut();
             let arrived = streams
@@ -40,11 +59,11 @@ impl Signals {
 }
 
 #[allow(unsafe_code)]
-fn is_ignored(signal: Signal) -> bool {
+fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
+        libc::sigaction(signal, std::ptr::null(), &mut action);
         action.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -21,11 +21,20 @@ impl StoreArgs {
             }
             (Some(url), false, _) => url.clone(),
             (None, true, _) => local_url()?,
-            (None, false, Ok(url)) if !url.is_empty() => url,
+            // As from a secret that is not set. Other hosts may have the real URL.
+            (None, false, Ok(url)) if url.is_empty() => {
+                return Err(Failure::new(
+                    USAGE,
+                    format!(
+                        "{URL_VARIABLE} is empty; set it to the store's URL, or pass --local to lock on this host only"
+                    ),
+                ));
+            }
+            (None, false, Ok(url)) => url,
             (None, false, Err(VarError::NotUnicode(_))) => {
                 return Err(Failure::new(USAGE, format!("{URL_VARIABLE} is not UTF-8")));
             }
-            (None, false, _) => {
+            (None, false, Err(VarError::NotPresent)) => {
                 say(&format!(
                     "{URL_VARIABLE} is not set, so this locks on this host only; pass --local if that is meant"
                 ));
@@ -55,8 +64,21 @@ fn local_url() -> Result<String, Failure> {
     let folders = ProjectDirs::from("", "", "distlock").ok_or_else(|| {
         Failure::new(USAGE, "there is no data directory; set HOME, or pass --url")
     })?;
-    let folder = escaped(folders.data_local_dir())?;
-    Ok(format!("sqlite://{folder}/locks.db"))
+    let folder = folders.data_local_dir();
+    let url = format!("sqlite://{}/locks.db", escaped(folder)?);
+    if is_moved_by_xdg(folder) {
+        say(&format!(
+            "XDG_DATA_HOME moves the local locks, so they do not exclude cron or anything else that \
+             lacks it; give them all --url {url}"
+        ));
+    }
+    Ok(url)
+}
+
+fn is_moved_by_xdg(folder: &Path) -> bool {
+    let usual = env::home_dir().map(|home| home.join(".local/share/distlock"));
+    env::var_os("XDG_DATA_HOME").is_some_and(|data| folder == Path::new(&data).join("distlock"))
+        && usual.is_none_or(|usual| usual != folder)
 }
 
 fn escaped(folder: &Path) -> Result<String, Failure> {

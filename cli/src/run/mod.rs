@@ -1,133 +1,105 @@
 //! `run`: take the lock, run the job, release the lock.
+//!
+//! Three processes take part. `distlock` holds the lock, and passes signals on. Its child, the
+//! supervisor, starts the job and stops it by the lock's deadline.
 
+mod forward;
 mod job;
-mod nested;
-pub(crate) mod supervisor;
+mod messages;
+mod processes;
+mod spawn;
+mod supervisor;
+mod supervisor_main;
 mod terminal;
+mod timing;
 mod watch;
 
 use std::convert::Infallible;
-use std::io::{self, IsTerminal};
+use std::env;
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use distlock::{Client, ErrorKind, Guard, Hold, Limits, Lock, Mode, Name};
+use distlock::{Client, ErrorKind, Hold, Lock, Name};
 
-use self::nested::Holdings;
-use self::watch::Timing;
+pub(crate) use self::processes::SUPERVISE;
+pub(crate) use self::supervisor_main::supervise;
+use self::timing::Timing;
+use self::watch::Watch;
 use crate::args::RunArgs;
-use crate::exit::{self, BUSY, Failure, Outcome, USAGE};
-use crate::report;
-use crate::signals::{ENDING, Signals};
+use crate::exit::Outcome;
 use crate::store::URL_VARIABLE;
 use crate::text::say;
-
-const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
-const WITHDRAW_WITHIN: Duration = Duration::from_secs(2);
+use crate::wait::Wait;
 
 pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
-    args.check()?;
-    let mut signals = Signals::catch(ENDING)?;
-    let (client, wait) = tokio::select! {
-        biased;
-        signal = signals.next() => return Ok(exit::by_signal(signal as i32)),
-        connected = connect_within(&url, args.wait()) => connected?,
-    };
-    let taken = tokio::select! {
-        biased;
-        signal = signals.next() => Err(signal),
-        taken = take(&client, args, wait) => Ok(taken?),
-    };
-    let (mut holdings, guard) = match taken {
-        Ok(Some(taken)) => taken,
-        Ok(None) => return Ok(BUSY),
-        Err(signal) => {
-            // Dying of the signal would skip the wait at exit, and leave the claim in the queue.
-            _ = tokio::time::timeout(WITHDRAW_WITHIN, client.shutdown()).await;
-            return Ok(exit::by_signal(signal as i32));
-        }
-    };
+    let timing = Timing::new(args)?;
+    processes::reap_in_background()?;
+    let mut wait = Wait::begin(&args.lock, args.at_least.map(|_| Duration::ZERO))?;
+    let client = wait.connect(&url).await?;
+    let timing = timing.within(client.limits());
 
-    let mut command = Command::new(&args.job[0]);
-    command.args(&args.job[1..]).env(URL_VARIABLE, url);
-    if let Some(guard) = &guard {
-        holdings.add(guard);
+    let mut holdings = wait.inherited(&client).await?;
+    let names = args.lock.names.iter();
+    let names: Vec<&Name> = names.filter(|it| holdings.token(it).is_none()).collect();
+    let words = args.job_words();
+    let mut variables = vec![(URL_VARIABLE, url)];
+    if names.is_empty() {
+        // The outer run holds every name, and watches over this process.
+        variables.extend(holdings.variables(&args.lock.names));
+        let error = Command::new(&words[0])
+            .args(&words[1..])
+            .envs(variables)
+            .exec();
+        return Err(job::cannot_start(&words[0], &error));
     }
-    holdings.export(&args.names, &mut command);
-    let Some(guard) = guard else {
-        // The outer run holds every name, and watches over this process group.
-        return Err(job::cannot_start(&args.job[0], &command.exec()));
-    };
+    let guard = wait
+        .take(&client, &names, |lock| args.terms(lock, timing))
+        .await?;
+    holdings.add(&guard);
+    variables.extend(holdings.variables(&args.lock.names));
 
-    let timing = Timing::new(args, client.limits()).fitted_to(&guard);
-    let ended = tokio::select! {
-        ended = watch::watch(command, &guard, timing, signals) => ended,
-        never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},
+    let started = async {
+        let timing = timing.fitted_to(&guard).await?;
+        let job = job::Spec {
+            words,
+            variables,
+            signal_main_only: args.signal_main_only,
+        };
+        Watch::start(job, &guard, timing, wait.into_signals()).await
     };
-    let released = guard.release().await;
-    let ended = ended?;
+    let (ended, keeps_minimum_hold) = match started.await {
+        Ok(watch) => {
+            let timing = watch.timing();
+            let ended = tokio::select! {
+                ended = watch.until_job_ends() => ended,
+                never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},
+            };
+            let succeeded = ended.as_ref().is_ok_and(job::Ended::succeeded);
+            (ended, succeeded || !args.release_on_failure)
+        }
+        Err(failure) => (Err(failure), false),
+    };
+    let released = match keeps_minimum_hold {
+        true => guard.release().await,
+        false => guard.release_now().await,
+    };
     match released {
-        Err(lost) if lost.kind() == ErrorKind::Lost => return Err(lost.into()),
+        Err(lost) if lost.kind() == ErrorKind::Lost => {
+            return Err(ended.err().unwrap_or(lost.into()));
+        }
         Err(error) if error.kind() == ErrorKind::Invalid => say(&error.to_string()),
         Err(error) => say(&format!("{error}; the lock is left to expire")),
         Ok(()) => {}
     }
-    Ok(ended.pass_on())
-}
-
-/// `None` if busy. There is no guard if outer runs hold every name.
-async fn take(
-    client: &Client,
-    args: &RunArgs,
-    wait: Option<Duration>,
-) -> Result<Option<(Holdings, Option<Guard>)>, Failure> {
-    let holdings = Holdings::inherited(client, &args.names, args.mode()).await?;
-    let names: Vec<&Name> = args
-        .names
-        .iter()
-        .filter(|name| holdings.token(name).is_none())
-        .collect();
-    if names.is_empty() {
-        return Ok(Some((holdings, None)));
-    }
-    // Busy is an everyday outcome for cron, which mails whatever a job prints.
-    let on_terminal = io::stderr().is_terminal();
-    let acquired = tokio::select! {
-        acquired = args.options(client.lock_all(&names), client.limits(), wait).acquire() => acquired,
-        never = say_who_holds(client, &names), if on_terminal => match never {},
-    };
-    match acquired {
-        Ok(guard) => Ok(Some((holdings, Some(guard)))),
-        Err(error) if error.kind() == ErrorKind::TimedOut && !on_terminal => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// A bounded wait also covers a store that is not up yet. Gives what is left of the wait.
-async fn connect_within(
-    url: &str,
-    wait: Option<Duration>,
-) -> Result<(Client, Option<Duration>), Failure> {
-    let (began, mut left) = (Instant::now(), wait);
-    loop {
-        let error = match distlock::connect(url).await {
-            Ok(client) => return Ok((client, left)),
-            Err(error) => error,
-        };
-        if error.kind() != ErrorKind::Unavailable || wait.is_none_or(|wait| began.elapsed() >= wait)
-        {
-            return Err(error.into());
-        }
-        tokio::time::sleep(RECONNECT_PAUSE).await;
-        left = wait.map(|wait| wait.saturating_sub(began.elapsed()));
-    }
+    Ok(ended?.pass_on())
 }
 
 /// A fixed lease has no renewals to tell it of a forced release, so this looks in their place.
 async fn notice_eviction(client: &Client, hold: &Hold, timing: Timing) -> Infallible {
     loop {
-        tokio::time::sleep(2 * timing.grace).await;
+        tokio::time::sleep(timing.eviction_check_interval()).await;
         for (name, token) in hold.tokens() {
             if let Ok(lock) = client.status(name).await
                 && !lock.holders.iter().any(|it| it.token == Some(token))
@@ -139,76 +111,24 @@ async fn notice_eviction(client: &Client, hold: &Hold, timing: Timing) -> Infall
     }
 }
 
-async fn say_who_holds(client: &Client, names: &[&Name]) -> Infallible {
-    tokio::time::sleep(Duration::from_millis(300)).await;
-    for name in names {
-        if let Ok(lock) = client.status(name).await
-            && !lock.waiters.is_empty()
-        {
-            let holders: Vec<_> = lock.holders.iter().map(report::who).collect();
-            say(&format!(
-                "waiting for {name}, held by {}",
-                holders.join(", ")
-            ));
-        }
-    }
-    std::future::pending().await
-}
-
 impl RunArgs {
-    /// What the library cannot check, as it is given other names and another maximum.
-    fn check(&self) -> Result<(), Failure> {
-        let repeated = self
-            .names
-            .iter()
-            .enumerate()
-            .find(|&(at, name)| self.names[..at].contains(name));
-        let problem = match (repeated, self.at_least.unwrap_or_default(), self.at_most) {
-            (Some((_, name)), ..) => format!("the name {name:?} is listed twice"),
-            (_, _, Some(Duration::ZERO)) => "--at-most must be above zero".into(),
-            (_, least, Some(most)) if least > most => {
-                format!("--at-least ({least:?}) is above --at-most ({most:?})")
-            }
-            _ => return Ok(()),
+    /// The program and its arguments.
+    fn job_words(&self) -> Vec<OsString> {
+        let Some(text) = &self.command else {
+            return self.job.clone();
         };
-        Err(Failure::new(USAGE, problem))
+        let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
+        vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), text.clone()]
     }
 
-    fn mode(&self) -> Mode {
-        match self.permits {
-            Some(permits) => Mode::Permits(permits),
-            None if self.shared => Mode::Shared,
-            None => Mode::Exclusive,
-        }
-    }
-
-    /// `None` for no limit.
-    fn wait(&self) -> Option<Duration> {
-        (self.wait).or((self.no_wait || self.at_least.is_some()).then_some(Duration::ZERO))
-    }
-
-    fn options(&self, mut lock: Lock, limits: Limits, wait: Option<Duration>) -> Lock {
-        let timing = Timing::new(self, limits);
-        lock = if self.lease.is_some() {
-            lock.lease(timing.lease)
-        } else {
-            lock.ttl(timing.lease)
+    fn terms(&self, lock: Lock, timing: Timing) -> Lock {
+        let mut lock = match self.lease {
+            Some(_) => lock.lease(timing.lease),
+            None => lock.ttl(timing.lease),
         };
-        if let Some(wait) = wait {
-            lock = lock.wait(wait);
-        }
-        if self.shared {
-            lock = lock.shared();
-        }
-        if let Some(permits) = self.permits {
-            lock = lock.permits(permits);
-        }
         if let Some(at_most) = self.at_most {
             // The job is told at `at_most`, and is still covered while it stops.
-            lock = lock.at_most(at_most.saturating_add(timing.grace));
-        }
-        if let Some(label) = &self.label {
-            lock = lock.label(label);
+            lock = lock.at_most(at_most.saturating_add(timing.grace()));
         }
         lock.at_least(self.at_least.unwrap_or_default())
     }

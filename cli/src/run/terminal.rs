@@ -14,10 +14,6 @@ impl Terminal {
         File::open("/dev/tty").ok().map(Self)
     }
 
-    pub(super) fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
-    }
-
     pub(super) fn belongs_to(&self, group: Pid) -> bool {
         tcgetpgrp(&self.0) == Ok(group)
     }

@@ -1,184 +1,187 @@
-//! Keeps the job inside the lock's validity, from its start until its whole group has gone.
+//! Keeps the job inside the lock's validity, from its start until all its processes have gone.
 
-use std::io;
-use std::process::Command;
 use std::time::Duration;
 
-use distlock::{Hold, Limits};
-use nix::sys::signal::Signal;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep};
+use distlock::Hold;
+use nix::libc;
+use tokio::time::sleep;
 
-use super::job::{Change, Ended, Job};
-use super::supervisor::{Supervisor, now};
-use crate::args::RunArgs;
-use crate::exit::{Failure, LOST, SYSTEM};
+use super::forward::Forwarder;
+use super::job::{Change, Ended, Job, Spec};
+use super::messages::{Deadline, now};
+use super::terminal::Terminal;
+use super::timing::Timing;
+use crate::exit::{Failure, LOST};
 use crate::signals::Signals;
+use crate::text::say;
 
-const DEFAULT_LEASE: Duration = Duration::from_secs(30);
-const LOOK_AGAIN: Duration = Duration::from_millis(10);
+const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
+const LOOK_FOR_LEFTOVERS_EVERY: Duration = Duration::from_millis(25);
+/// What leftover processes get to finish by themselves, and to die of KILL.
+const MOMENT: Duration = Duration::from_secs(1);
+const MOST_LEFTOVERS_NAMED: usize = 5;
 
-#[derive(Clone, Copy)]
-pub(super) struct Timing {
-    pub(super) lease: Duration,
-    /// The time between TERM and KILL.
-    pub(super) grace: Duration,
-    /// How long the job may run before TERM.
-    at_most: Option<Duration>,
-}
-
-impl Timing {
-    pub(super) fn new(args: &RunArgs, limits: Limits) -> Self {
-        let lease = args
-            .ttl
-            .or(args.lease)
-            .unwrap_or(DEFAULT_LEASE)
-            .max(limits.least_lease);
-        Self {
-            lease,
-            grace: (lease / 6).min(Duration::from_secs(5)),
-            at_most: args.at_most,
-        }
-    }
-
-    /// A store may grant far less than the lease, and the grace must fit between its renewals.
-    pub(super) fn fitted_to(self, hold: &Hold) -> Self {
-        let validity = hold.valid_for();
-        // A tenth of the grace allows for the time that has passed since the grant.
-        let covers_whole_job =
-            |at_most: Duration| at_most.saturating_add(self.grace * 9 / 10) <= validity;
-        if self.at_most.is_some_and(covers_whole_job) {
-            return self;
-        }
-        let grace = self.grace.min(validity / 3).max(4 * LOOK_AGAIN);
-        Self { grace, ..self }
-    }
-}
-
-struct Watch<'a> {
+pub(super) struct Watch<'a> {
     hold: &'a Hold,
-    grace: Duration,
-    supervisor: Supervisor,
+    timing: Timing,
+    job: Job,
+    signals: Forwarder,
     /// When `--at-most` is up.
     time_up_at: Duration,
     kill_at: Duration,
-    interrupted: bool,
+    out_of_time: bool,
 }
 
-pub(super) async fn watch(
-    command: Command,
-    hold: &Hold,
-    timing: Timing,
-    mut signals: Signals,
-) -> Result<Ended, Failure> {
-    let (lifeline, our_end) = io::pipe()?;
-    let supervisor = Supervisor::start(our_end.try_clone()?)?;
-    let mut watch = Watch {
-        hold,
-        grace: timing.grace,
-        supervisor,
-        time_up_at: now().saturating_add(timing.at_most.unwrap_or(Duration::MAX)),
-        kill_at: Duration::ZERO,
-        interrupted: false,
-    };
-    let mut child_changed = signal(SignalKind::child())?;
-    watch.pass_on_deadline()?;
-    hold.check()?;
-    let job = Job::start(command, &watch.supervisor, lifeline)?;
-    signals.catch_too(&[Signal::SIGWINCH])?;
-    if job.has_terminal_access() {
-        signals.catch_too(&[Signal::SIGTSTP])?;
+impl<'a> Watch<'a> {
+    /// An error means that the job did not start.
+    pub(super) async fn start(
+        spec: Spec,
+        hold: &'a Hold,
+        timing: Timing,
+        signals: Signals,
+    ) -> Result<Self, Failure> {
+        let terminal = Terminal::open();
+        let signals = Forwarder::new(signals, terminal.is_some())?;
+        let (mut time_up_at, mut kill_at) = (Duration::MAX, Duration::ZERO);
+        let first_deadline = || {
+            time_up_at = now().saturating_add(timing.at_most.unwrap_or(Duration::MAX));
+            kill_at = now() + hold.valid_for();
+            hold.check()?;
+            Ok(deadline(kill_at, timing, time_up_at))
+        };
+        let job = Job::start(spec, terminal, first_deadline).await?;
+        Ok(Self {
+            hold,
+            timing,
+            job,
+            signals,
+            time_up_at,
+            kill_at,
+            out_of_time: false,
+        })
     }
 
-    let ended = loop {
-        let was_held = hold.is_held();
-        watch.keep_in_time(&job)?;
-        match job.change()? {
-            Some(Change::Ended(ended)) => break ended,
-            Some(Change::Stopped(signal)) => {
-                job.follow_stop(signal);
-                // If nothing can stop us, this keeps the job from stopping and resuming in a spin.
-                sleep(LOOK_AGAIN).await;
-                watch.keep_in_time(&job)?;
-                job.resume(signal);
+    pub(super) fn timing(&self) -> Timing {
+        self.timing
+    }
+
+    pub(super) async fn until_job_ends(mut self) -> Result<Ended, Failure> {
+        let ended = loop {
+            if let Some(ended) = self.step(Duration::MAX).await? {
+                break ended;
             }
-            None => tokio::select! {
-                signal = signals.next() => { job.signal(signal); }
-                _ = child_changed.recv() => {}
-                _ = hold.lost(), if was_held => {}
-                () = sleep(watch.next_look()) => {}
-            },
+        };
+        let out_of_time = self.out_of_time;
+        self.stop_leftovers().await?;
+        if out_of_time {
+            self.hold.check()?;
+            let name = self.hold.name();
+            return Err(Failure::new(
+                LOST,
+                format!("lock {name:?}: its time was running out, so the job was stopped"),
+            ));
         }
-    };
-    watch.interrupted |= watch.supervisor.has_acted();
-    let interrupted = watch.interrupted;
-    watch.clear_out(&job).await?;
-    if interrupted {
-        hold.check()?;
-        let name = hold.name();
-        return Err(Failure::new(
-            LOST,
-            format!("lock {name:?}: its time was running out, so the job was stopped"),
-        ));
+        Ok(ended)
     }
-    Ok(ended)
-}
 
-impl Watch<'_> {
-    fn pass_on_deadline(&mut self) -> Result<(), Failure> {
-        self.interrupted |= self.supervisor.has_acted();
+    /// Deals with the next thing that happens, waiting at most `longest` for it.
+    async fn step(&mut self, longest: Duration) -> Result<Option<Ended>, Failure> {
+        let was_held = self.hold.is_held();
+        self.keep_in_time()?;
+        let pause = self.next_look().min(longest);
+        tokio::select! {
+            change = self.job.next_change() => match change? {
+                Change::Ended(ended) => return Ok(Some(ended)),
+                Change::OutOfTime => self.out_of_time = true,
+                Change::Suspended(signal) => {
+                    self.job.follow_suspension(signal);
+                    // This merges with the CONT that continued us.
+                    self.signals.push(libc::SIGCONT);
+                }
+            },
+            signals = self.signals.next() => {
+                // A CONT must not wake a job whose deadline has passed.
+                self.keep_in_time()?;
+                signals.into_iter().for_each(|signal| self.job.pass_on(signal));
+            }
+            _ = self.hold.lost(), if was_held => {}
+            () = sleep(pause) => {}
+        }
+        Ok(None)
+    }
+
+    /// Tells the supervisor the deadline. Killing here too covers a supervisor that is stuck.
+    fn keep_in_time(&mut self) -> Result<(), Failure> {
         // The clock is read first, so a pause between the two only makes the deadline earlier.
         let (now, left) = (now(), self.hold.valid_for());
         self.kill_at = match left {
             // Removed by force: the job hears at once, and still gets its grace.
-            Duration::ZERO => self.kill_at.min(now + self.grace),
-            _ if self.interrupted => self.kill_at,
+            Duration::ZERO => self.kill_at.min(now + self.timing.grace()),
+            _ if self.out_of_time => self.kill_at,
             _ => now + left,
         };
-        let term_at = self.kill_at.saturating_sub(self.grace).min(self.time_up_at);
-        match self.supervisor.order(term_at, self.kill_at) {
-            true => Ok(()),
-            false => Err(Failure::new(
-                SYSTEM,
-                "the job's supervisor has gone, so the job was killed",
-            )),
-        }
-    }
-
-    /// Killing here too covers a supervisor that has been stopped.
-    fn keep_in_time(&mut self, job: &Job) -> Result<(), Failure> {
-        self.pass_on_deadline()?;
-        if now() >= self.kill_at {
-            self.interrupted = true;
-            job.signal(Signal::SIGKILL);
+        let deadline = deadline(self.kill_at, self.timing, self.time_up_at);
+        self.job.supervisor.order(deadline)?;
+        if now >= self.kill_at {
+            self.out_of_time = true;
+            self.job.processes.kill();
         }
         Ok(())
     }
 
     /// Soon enough to pass each renewal on long before the TERM that it puts off.
     fn next_look(&self) -> Duration {
-        self.kill_at
-            .saturating_sub(now())
-            .clamp(LOOK_AGAIN, self.grace / 4)
+        let until_kill = self.kill_at.saturating_sub(now());
+        let pause = match self.out_of_time {
+            true => until_kill,
+            false => until_kill.saturating_sub(self.timing.grace()) / 4,
+        };
+        pause.max(SHORTEST_SLEEP)
     }
 
-    /// What the job left in its group may not outlive the lock. It gets a moment to finish, then
-    /// TERM, then KILL.
-    async fn clear_out(&mut self, job: &Job) -> Result<(), Failure> {
-        let moment = self.grace.min(Duration::from_secs(1));
-        for (signal, patience) in [
-            (None, moment),
-            (Some(Signal::SIGTERM), self.grace),
-            (Some(Signal::SIGKILL), moment),
-        ] {
-            let until = Instant::now() + patience;
-            let mut remains = job.signal(signal);
-            while remains && Instant::now() < until {
-                sleep(LOOK_AGAIN).await;
-                self.keep_in_time(job)?;
-                remains = job.signal(None);
-            }
+    /// What the job left running may not outlive the lock. It gets a moment to finish, then TERM,
+    /// then KILL.
+    async fn stop_leftovers(&mut self) -> Result<(), Failure> {
+        let grace = self.timing.grace();
+        if self.all_end_within(grace.min(MOMENT)).await? {
+            return Ok(());
+        }
+        let mut names = self.job.processes.names();
+        if names.len() > MOST_LEFTOVERS_NAMED {
+            let more = names.drain(MOST_LEFTOVERS_NAMED..).count();
+            names.push(format!("{more} more"));
+        }
+        say(&format!(
+            "the job has exited, so what it left running is stopped: {}; start a daemon with setsid",
+            names.join(", ")
+        ));
+        // Many programs take a second TERM as the order to skip their clean-up.
+        if !self.job.had_term {
+            self.job.processes.signal(libc::SIGTERM, false);
+            self.job.processes.signal(libc::SIGCONT, false);
+        }
+        if !self.all_end_within(grace).await? {
+            self.job.processes.kill();
+            self.all_end_within(MOMENT).await?;
         }
         Ok(())
+    }
+
+    async fn all_end_within(&mut self, patience: Duration) -> Result<bool, Failure> {
+        let until = now() + patience;
+        while self.job.processes.remain() {
+            if now() >= until {
+                return Ok(false);
+            }
+            self.step(LOOK_FOR_LEFTOVERS_EVERY).await?;
+        }
+        Ok(true)
+    }
+}
+
+fn deadline(kill_at: Duration, timing: Timing, time_up_at: Duration) -> Deadline {
+    Deadline {
+        term_at: kill_at.saturating_sub(timing.grace()).min(time_up_at),
+        kill_at,
     }
 }

@@ -24,6 +24,8 @@ fn list_shows_locks_in_order_for_people_and_scripts() {
         ]
     );
 
+    assert!(table.contains("SINCE_QUEUED"), "{table}");
+
     let locks: Value = serde_json::from_str(&shell.out(&format!("{under_locks} --json"))).unwrap();
     let holder = &locks[2]["holders"][0];
     assert_eq!(

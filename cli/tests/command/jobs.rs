@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::shell::{JOB, Shell, await_end};
+use crate::shell::{JOB, Shell, is_running};
 
 #[test]
 fn the_job_gets_its_lock_input_and_arguments() {
@@ -42,6 +42,21 @@ fn bad_usage_is_explained_before_anything_runs() {
         ("--ttl 999ms a", "1s"),
         ("--lease 31d a", "30 days"),
         ("--wait soon a", "soon"),
+        ("--wait 5M a", "write 5m"),
+        ("--wait 1H30M a", "write 1h30m"),
+        ("--wait P5M a", "write PT5M"),
+        ("--wait P1Y a", "give days"),
+        ("--wait 05:00 a", "00:05:00 or 05:00:00"),
+        ("--wait 1h30 a", "1h30s or 1h30m"),
+        ("--wait '1 30' a", "no unit"),
+        ("--wait m a", "number is missing"),
+        ("--wait=-00:00:05 a", "negative"),
+        ("--wait '' a", "PT5M"),
+        ("--grace 20 a", "--ttl 60s"),
+        ("--grace 5 --lease 6 a", "--lease 15s"),
+        ("-E 256 a", "255"),
+        ("-s -x a", "--shared"),
+        ("a -c true", "--command"),
         ("--wait 1 --no-wait a", "--no-wait"),
         ("--ttl 5 --lease 5 a", "--lease"),
         ("--permits 0 a", "--permits"),
@@ -70,6 +85,15 @@ fn durations_read_as_people_type_them() {
         ("2m", 120.0),
         ("12.5", 12.5),
         ("1h 30min", 5400.0),
+        ("1m30", 90.0),
+        ("20S", 20.0),
+        ("2H 5MIN", 7500.0),
+        ("9500MS", 9.5),
+        ("PT5M", 300.0),
+        ("pt1h0.5s", 3600.5),
+        ("P1DT1H", 90000.0),
+        ("00:05:00", 300.0),
+        ("36:00:01.5", 129601.5),
     ] {
         let status = shell.out(&format!(
             "distlock run --lease '{typed}' a -- distlock status --json a"
@@ -92,15 +116,44 @@ fn the_default_store_says_that_it_is_local_unless_asked_for() {
             .err
             .contains("this host only")
     );
-    assert!(
-        shell
-            .run("DISTLOCK_URL= distlock run a -- true")
-            .err
-            .contains("this host only")
-    );
     let asked = shell
         .run("distlock --local run a -- distlock run a -- test -e .local/share/distlock/locks.db");
     assert_eq!((asked.status, &*asked.err), (0, ""));
+}
+
+#[test]
+fn an_empty_url_is_refused_unless_a_flag_names_the_store() {
+    let shell = Shell::on("");
+    for command in ["run a -- touch ran", "acquire --lease 1m a", "status a"] {
+        let ran = shell.run(&format!("distlock {command}"));
+        assert!(ran.status == 2 && ran.err.contains("is empty"), "{ran:?}");
+    }
+    assert_eq!(shell.read("ran"), None);
+    shell.out("distlock --local run a -- true && distlock --url sqlite://x.db run a -- true");
+}
+
+#[test]
+fn a_moved_data_directory_is_warned_of_with_a_url_that_leads_to_it() {
+    let shell = Shell::without_url();
+    let moved = shell.run("XDG_DATA_HOME=~/data distlock --local run --at-least 1m a -- true");
+    assert!(
+        moved.status == 0 && moved.err.contains("XDG_DATA_HOME"),
+        "{moved:?}"
+    );
+    let url = moved.err.split_once("--url ").unwrap().1.trim_end();
+    assert_eq!(
+        shell
+            .run(&format!("distlock --url '{url}' run -n a -- true"))
+            .status,
+        75
+    );
+
+    for unmoved in ["", "relative", "~/.local/share/"] {
+        let ran = shell.run(&format!(
+            "XDG_DATA_HOME={unmoved} distlock --local run -n a -- true"
+        ));
+        assert_eq!((ran.status, &*ran.err), (0, ""), "{unmoved}");
+    }
 }
 
 #[test]
@@ -159,10 +212,35 @@ fn nohup_still_protects_the_job() {
 }
 
 #[test]
-fn what_the_job_leaves_behind_ends_with_it() {
+fn what_the_job_leaves_behind_ends_with_it_and_is_named() {
     let shell = Shell::on_sqlite();
-    shell.out("distlock run --ttl 6 a -- sh -c '(trap \"\" TERM; exec sleep 600) & echo $! >pid'");
-    await_end(shell.pid_in("pid"));
+    // With `-m`, each background process has a group of its own.
+    for job_control in ["+m", "-m"] {
+        let ran = shell.run(&format!(
+            "distlock run --grace 1 a -- bash {job_control} -c '(trap \"\" TERM; exec sleep 600) & echo $! >pid'"
+        ));
+        let pid = shell.pid_in("pid");
+        assert!(
+            ran.status == 0 && ran.err.contains(&format!("({pid})")),
+            "{ran:?}"
+        );
+        assert!(!is_running(pid));
+    }
+}
+
+#[test]
+fn a_daemon_and_what_is_no_part_of_the_job_are_left_alone() {
+    let shell = Shell::on_sqlite();
+    shell.script(
+        "linger",
+        "echo $$ >$1; while [ -e linger ]; do sleep 0.05; done",
+    );
+    let job = "setsid ./linger daemon >/dev/null 2>&1 & until [ -s daemon ]; do sleep 0.05; done";
+    let ran = shell.run(&format!(
+        "timeout 600 ./linger earlier >/dev/null 2>&1 & exec distlock run a -c '{job}'"
+    ));
+    assert_eq!((ran.status, &*ran.err), (0, ""));
+    assert!(is_running(shell.pid_in("daemon")) && is_running(shell.pid_in("earlier")));
 }
 
 #[test]

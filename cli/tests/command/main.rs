@@ -2,8 +2,13 @@
 
 mod admin;
 mod compatibility;
+mod container;
+mod cron;
 mod jobs;
 mod protection;
+mod recipes;
 mod shell;
+mod signals;
 mod stores;
 mod terminal;
+mod tickets;

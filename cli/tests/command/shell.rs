@@ -96,6 +96,28 @@ impl Shell {
         )
     }
 
+    pub(crate) fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    /// Writes an executable shell script.
+    pub(crate) fn script(&self, file: &str, text: &str) {
+        // By a child, since a descriptor open for writing here could leak into another test's fork.
+        let mut write = self.session();
+        write.args([
+            "sh",
+            "-c",
+            r#"printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""#,
+            file,
+            text,
+        ]);
+        assert!(write.status().unwrap().success());
+    }
+
+    pub(crate) fn await_text(&self, file: &str, text: &str) {
+        eventually(text, || self.read(file)?.contains(text).then_some(()));
+    }
+
     pub(crate) fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.home.path().join(file)).ok()
     }

@@ -59,11 +59,30 @@ fn a_stuck_holder_is_found_and_evicted(shell: &Shell) {
     await_end(job);
 }
 
+fn a_ticket_outlives_its_first_lease_and_then_goes_stale(shell: &Shell) {
+    shell.out("distlock acquire --lease 5 b a >ticket");
+    shell.out("set -e; for step in 1 2 3 4 5 6; do sleep 1; distlock renew $(cat ticket); done");
+    assert_eq!(shell.run("distlock run -n a -- true").status, 75);
+    shell.out("distlock release $(cat ticket) && distlock acquire -n --lease 1m a b >next");
+
+    for command in ["renew", "release"] {
+        let ran = shell.run(&format!("distlock {command} $(cat ticket)"));
+        assert!(ran.status == 76 && ran.err.contains("stale"), "{ran:?}");
+    }
+    shell.out("distlock release $(cat next)");
+}
+
 async fn scripts_work_on(setup: Setup) -> Result<()> {
     let testbed = Testbed::new(setup);
     let shell = Shell::on(testbed.url("scripts").await?);
     sixteen_loops_lose_no_update(&shell);
     a_stuck_holder_is_found_and_evicted(&shell);
+    if setup == Setup::Zookeeper {
+        let ran = shell.run("distlock acquire --lease 1m a");
+        assert!(ran.status == 2 && ran.err.contains("no tickets"), "{ran:?}");
+    } else {
+        a_ticket_outlives_its_first_lease_and_then_goes_stale(&shell);
+    }
     Ok(())
 }
 
@@ -72,6 +91,7 @@ fn scripts_work_on_the_default_store() {
     let shell = Shell::without_url();
     sixteen_loops_lose_no_update(&shell);
     a_stuck_holder_is_found_and_evicted(&shell);
+    a_ticket_outlives_its_first_lease_and_then_goes_stale(&shell);
 }
 
 #[tokio::test]

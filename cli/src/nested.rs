@@ -1,7 +1,6 @@
 //! What a job is told of its locks, and how a run inside it recognises them.
 
 use std::env;
-use std::process::Command;
 
 use distlock::{Client, Hold, Mode, Name, Token};
 use nix::unistd::getsid;
@@ -12,11 +11,11 @@ use crate::text::say;
 /// A line of `session<TAB>token<TAB>label<TAB>name` for each lock of each enclosing run.
 const HELD_VARIABLE: &str = "DISTLOCK_HELD";
 
-pub(super) fn is_inside_a_run() -> bool {
+pub(crate) fn is_inside_a_run() -> bool {
     env::var_os(HELD_VARIABLE).is_some()
 }
 
-pub(super) struct Holdings {
+pub(crate) struct Holdings {
     lines: String,
     tokens: Vec<(String, Token)>,
 }
@@ -24,7 +23,7 @@ pub(super) struct Holdings {
 impl Holdings {
     /// Finds which of `names` an enclosing run holds. The store has the last word, since the
     /// environment may be from a run that has ended, or that locks in another store.
-    pub(super) async fn inherited(
+    pub(crate) async fn inherited(
         client: &Client,
         names: &[Name],
         wanted: Mode,
@@ -65,33 +64,35 @@ impl Holdings {
         Ok(Self { lines, tokens })
     }
 
-    pub(super) fn token(&self, name: &str) -> Option<Token> {
+    pub(crate) fn token(&self, name: &str) -> Option<Token> {
         self.tokens
             .iter()
             .find(|(held, _)| held == name)
             .map(|&(_, token)| token)
     }
 
-    pub(super) fn add(&mut self, hold: &Hold) {
+    pub(crate) fn add(&mut self, hold: &Hold) {
         for (name, token) in hold.tokens() {
             self.lines += &(session() + &grant(name, token, hold.label()));
             self.tokens.push((name.to_owned(), token));
         }
     }
 
-    /// `names` are all held by now, and there is at least one.
-    pub(super) fn export(&self, names: &[Name], job: &mut Command) {
+    /// What the job is told. `names` are all held by now, and there is at least one.
+    pub(crate) fn variables(&self, names: &[Name]) -> [(&'static str, String); 5] {
         let tokens: Vec<_> = names
             .iter()
             .filter_map(|name| self.token(name))
             .map(|token| token.to_string())
             .collect();
         let names: Vec<_> = names.iter().map(Name::as_str).collect();
-        job.env("DISTLOCK_NAME", names[0])
-            .env("DISTLOCK_TOKEN", &tokens[0]);
-        job.env("DISTLOCK_NAMES", names.join("\n"))
-            .env("DISTLOCK_TOKENS", tokens.join("\n"));
-        job.env(HELD_VARIABLE, &self.lines);
+        [
+            ("DISTLOCK_NAME", names[0].to_owned()),
+            ("DISTLOCK_TOKEN", tokens[0].clone()),
+            ("DISTLOCK_NAMES", names.join("\n")),
+            ("DISTLOCK_TOKENS", tokens.join("\n")),
+            (HELD_VARIABLE, self.lines.clone()),
+        ]
     }
 }
 
