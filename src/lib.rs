@@ -42,12 +42,13 @@ mod connect;
 
 pub use distlock_core::*;
 
-pub use crate::connect::{connect, open};
+pub use crate::connect::{connect, connect_with_credentials, open, open_with_credentials};
 
 /// Compiles and runs the manual's samples.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/credentials.md")]
 #[doc = include_str!("../docs/from-redisson.md")]
 #[doc = include_str!("../docs/writing-a-backend.md")]
 struct Manual;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::Doorbells;
+use distlock_core::backend::Waiters;
 use distlock_core::{Error, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
@@ -68,6 +68,10 @@ impl Dialer {
         Self(server.set_redis_settings(login.set_protocol(ProtocolVersion::RESP3)))
     }
 
+    pub(crate) fn database(&self) -> i64 {
+        self.0.redis_settings().db()
+    }
+
     pub(crate) fn skips_verification(&self) -> bool {
         matches!(self.0.addr(), ConnectionAddr::TcpTls { insecure: true, .. })
     }
@@ -116,10 +120,10 @@ impl Connection {
         options: &Options,
         address: &Address,
         listener_id: &str,
-        doorbells: &Doorbells,
+        waiters: &Waiters,
     ) -> Result<Self> {
         let channel = format!("{}{listener_id}", options.layout.channel_prefix());
-        let (mut inbox, pushes) = Inbox::new(channel, doorbells.clone());
+        let (mut inbox, pushes) = Inbox::new(channel, waiters.clone());
         let driver = options.dialer.dial(address, pushes).await?;
         let (fit, subscribed, grace_ends) = tokio::join!(
             check_server(&driver, address, options.is_cluster()),

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreUrl, async_trait,
+    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreIdentity, StoreUrl,
+    async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
 use parking_lot::Mutex;
@@ -99,12 +100,20 @@ impl DistLock for Confined {
         self.store.token_base()
     }
 
+    fn identity(&self) -> Option<StoreIdentity> {
+        self.store.identity()
+    }
+
     fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {
         let store = self.store.for_watchdog(runtime)?;
         Some(Arc::new(Self {
             store,
             ..self.clone()
         }))
+    }
+
+    async fn ping(&self, name: &Name) -> Result<()> {
+        self.store.ping(&self.stored(name)?).await
     }
 
     fn reconnect(&self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::runtime::Handle;
 
-use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed};
+use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed, StoreIdentity};
 use crate::{Error, LockStatus, Name, Result};
 
 /// A store of locks.
@@ -66,6 +66,12 @@ pub trait DistLock: Send + Sync + 'static {
         0
     }
 
+    /// Tells a ticket for another store, which is invalid, from a stale one, which is lost. With
+    /// `None`, both are lost.
+    fn identity(&self) -> Option<StoreIdentity> {
+        None
+    }
+
     /// The same store over connections of its own, for the watchdog's thread.
     ///
     /// That thread runs `runtime`, and makes every call on the handle returned, so connections
@@ -73,6 +79,14 @@ pub trait DistLock: Send + Sync + 'static {
     /// watchdog calls `self`. This method must not block.
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
         None
+    }
+
+    /// Makes one cheap round trip that changes nothing, over the connection that would renew `name`.
+    ///
+    /// The client calls it on the [watchdog's handle](Self::for_watchdog) before it hands out its
+    /// first guard, so that no guard depends on a connection that is yet to be made.
+    async fn ping(&self, _name: &Name) -> Result<()> {
+        Ok(())
     }
 
     /// Called when a request went unanswered: gives up the present connections, so that the next

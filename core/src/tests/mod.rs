@@ -2,9 +2,11 @@
 
 mod batcher;
 mod client;
-mod lookout;
+mod connection;
+mod login;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod overload;
+mod poller;
 mod simulation;
 mod store_url;
