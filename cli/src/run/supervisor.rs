@@ -98,7 +98,7 @@ impl Supervisor {
             tokio::select! {
                 line = self.reports.next_line() => break line,
                 // If it has been stopped, it cannot tell us of the job's end.
-                _ = self.child_changed.recv() => _ = kill(self.pid(), Signal::SIGCONT),
+                _ = self.child_changed.recv() => { _ = kill(self.pid(), Signal::SIGCONT); }
             }
         };
         let report = line
