@@ -17,16 +17,19 @@ Examples:
   distlock status deploy
   distlock force-release deploy
 
-In the crontab of several hosts, to run on one of them; set DISTLOCK_URL above the line:
+In the crontab of several hosts, to run on one of them:
+  DISTLOCK_URL=redis://cache
   0 3 * * * /usr/local/bin/distlock run --at-least 10m -E 0 nightly -- /opt/report
 
 In a systemd unit; without KillMode=mixed the job gets each TERM twice:
+  Environment=DISTLOCK_URL=redis://cache
   ExecStart=/usr/local/bin/distlock run scheduler -- /opt/scheduler
   KillMode=mixed
   Restart=always
 
-As a container's entry point, with no other init:
+As a container's entry point, with no other init; start it with -e DISTLOCK_URL=redis://cache:
   ENTRYPOINT [\"distlock\", \"run\", \"scheduler\", \"--\"]
+  CMD [\"/opt/scheduler\"]
 
 Across the steps of a deploy:
   ticket=$(distlock acquire --lease 30m --wait 10m deploy)
@@ -204,7 +207,7 @@ pub(crate) struct RunArgs {
     /// The job as text for $SHELL, or else /bin/sh
     #[arg(short, long, value_name = "TEXT", conflicts_with = "job")]
     pub(crate) command: Option<OsString>,
-    /// The job and its arguments, after --
+    /// The job and its arguments, after --. It gets the fencing token in $DISTLOCK_TOKEN
     #[arg(last = true, required_unless_present = "command", value_name = "CMD")]
     pub(crate) job: Vec<OsString>,
 }

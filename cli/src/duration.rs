@@ -63,28 +63,38 @@ fn with_units(text: &str) -> Parsed {
             format!("M can be minutes or months; write {lower} for minutes, or give days").into(),
         );
     }
-    // The parser takes a missing number as 1, and a missing unit as seconds.
-    if lower.starts_with(char::is_alphabetic) && lower != "infinity" {
-        return Err(format!("the number is missing; {FORMS}").into());
-    }
-    let before_number = lower.trim_end_matches(is_numeral);
-    if before_number.len() < lower.len() && !allows_bare_seconds(before_number) {
-        return Err(format!(
-            "the last number has no unit, so it can be seconds, minutes or more; \
-             add one, as in {lower}s or {lower}m"
-        )
-        .into());
+    if lower != "infinity" {
+        check_terms(&lower)?;
     }
     Ok(duration.try_into()?)
 }
 
-/// A number with no unit plainly means seconds if it stands alone, or follows minutes as in `1m30`.
-fn allows_bare_seconds(before: &str) -> bool {
-    let unit = before
-        .trim_end()
-        .rsplit(|c: char| !c.is_alphabetic())
-        .next();
-    matches!(before, "" | "+") || matches!(unit, Some("m" | "min" | "minute" | "minutes"))
+/// The parser takes a missing number as 1 and a missing unit as seconds, so `1h30` would be 3630 s.
+fn check_terms(text: &str) -> Result<(), String> {
+    let numbers: Vec<_> = text
+        .split(|c| !is_numeral(c))
+        .filter(|it| !it.is_empty())
+        .collect();
+    let units: Vec<_> = text
+        .split(|c: char| !c.is_alphabetic())
+        .filter(|it| !it.is_empty())
+        .collect();
+    // Alone or after minutes, as in `1m30`, a number can only be seconds.
+    let ends_in_seconds = text.ends_with(is_numeral)
+        && matches!(
+            units.last(),
+            None | Some(&("m" | "min" | "minute" | "minutes"))
+        );
+    let terms = units.len() + usize::from(ends_in_seconds);
+    if numbers.iter().any(|number| number.parse::<f64>().is_err()) {
+        Err(FORMS.into())
+    } else if numbers.len() < terms || text.starts_with(char::is_alphabetic) {
+        Err(format!("a number is missing; {FORMS}"))
+    } else if numbers.len() > terms {
+        Err("a number has no unit, so it can be seconds, minutes or hours; add s, m or h".into())
+    } else {
+        Ok(())
+    }
 }
 
 fn is_number(text: &str) -> bool {

@@ -71,7 +71,6 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     };
     let (ended, keeps_minimum_hold) = match started.await {
         Ok(watch) => {
-            let timing = watch.timing();
             let ended = tokio::select! {
                 ended = watch.until_job_ends() => ended,
                 never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},

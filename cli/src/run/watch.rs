@@ -61,10 +61,6 @@ impl<'a> Watch<'a> {
         })
     }
 
-    pub(super) fn timing(&self) -> Timing {
-        self.timing
-    }
-
     pub(super) async fn until_job_ends(mut self) -> Result<Ended, Failure> {
         let ended = loop {
             if let Some(ended) = self.step(Duration::MAX).await? {
@@ -87,8 +83,7 @@ impl<'a> Watch<'a> {
     /// Deals with the next thing that happens, waiting at most `longest` for it.
     async fn step(&mut self, longest: Duration) -> Result<Option<Ended>, Failure> {
         let was_held = self.hold.is_held();
-        self.keep_in_time()?;
-        let pause = self.next_look().min(longest);
+        let pause = self.keep_in_time()?.min(longest);
         tokio::select! {
             change = self.job.next_change() => match change? {
                 Change::Ended(ended) => return Ok(Some(ended)),
@@ -110,8 +105,8 @@ impl<'a> Watch<'a> {
         Ok(None)
     }
 
-    /// Tells the supervisor the deadline. Killing here too covers a supervisor that is stuck.
-    fn keep_in_time(&mut self) -> Result<(), Failure> {
+    /// Tells the supervisor the deadline, and says how soon to do that again.
+    fn keep_in_time(&mut self) -> Result<Duration, Failure> {
         // The clock is read first, so a pause between the two only makes the deadline earlier.
         let (now, left) = (now(), self.hold.valid_for());
         self.kill_at = match left {
@@ -122,21 +117,18 @@ impl<'a> Watch<'a> {
         };
         let deadline = deadline(self.kill_at, self.timing, self.time_up_at);
         self.job.supervisor.order(deadline)?;
-        if now >= self.kill_at {
-            self.out_of_time = true;
-            self.job.processes.kill();
-        }
-        Ok(())
-    }
-
-    /// Soon enough to pass each renewal on long before the TERM that it puts off.
-    fn next_look(&self) -> Duration {
-        let until_kill = self.kill_at.saturating_sub(now());
-        let pause = match self.out_of_time {
-            true => until_kill,
-            false => until_kill.saturating_sub(self.timing.grace()) / 4,
+        let pause = match self.kill_at.saturating_sub(now) {
+            // Killing here too covers a supervisor that is stuck.
+            Duration::ZERO => {
+                self.out_of_time = true;
+                self.job.processes.kill();
+                MOMENT
+            }
+            until_kill if self.out_of_time => until_kill,
+            // Each renewal is passed on long before the TERM that it puts off.
+            until_kill => until_kill.saturating_sub(self.timing.grace()) / 4,
         };
-        pause.max(SHORTEST_SLEEP)
+        Ok(pause.max(SHORTEST_SLEEP))
     }
 
     /// What the job left running may not outlive the lock. It gets a moment to finish, then TERM,
