@@ -1,6 +1,5 @@
 //! Exit statuses, and the failures that lead to them.
 
-use std::error::Error as _;
 use std::io;
 
 use distlock::ErrorKind;
@@ -66,15 +65,7 @@ impl From<distlock::Error> for Failure {
             ErrorKind::Invalid | ErrorKind::Unsupported => USAGE,
             _ => UNAVAILABLE,
         };
-        let mut message = error.to_string();
-        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-            let cause = cause.to_string();
-            // Drivers often repeat their source in their own message.
-            if !message.contains(&cause) {
-                message = format!("{message}: {cause}");
-            }
-        }
-        Self::new(status, message)
+        Self::new(status, format!("{error:#}"))
     }
 }
 

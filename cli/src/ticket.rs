@@ -39,7 +39,7 @@ pub(crate) async fn acquire(url: &str, args: &AcquireArgs) -> Outcome {
     if let Err(error) = writeln!(io::stdout(), "{ticket}") {
         // Nobody else has the ticket.
         if let Err(error) = client.release_ticket(&ticket).await {
-            say(&format!("{error}; the lock is left to expire"));
+            say(&format!("{error:#}; the lock is left to expire"));
         }
         return Err(error.into());
     }

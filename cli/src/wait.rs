@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, IsTerminal};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use distlock::{ClaimStatus, Client, ErrorKind, Guard, Lock, Mode, Name};
@@ -15,7 +16,9 @@ use crate::report::{self, roughly};
 use crate::signals::Signals;
 use crate::text::say;
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+const RECONNECT_PAUSE_MILLIS: Range<u64> = 250..750;
+/// A server that stays full for so long may need an operator.
+const REPORT_FULL_AFTER: Duration = Duration::from_secs(60);
 const WITHDRAW_WITHIN: Duration = Duration::from_secs(2);
 const STATUS_WITHIN: Duration = Duration::from_secs(2);
 /// A shorter wait is not worth a line.
@@ -90,9 +93,16 @@ impl<'a> Wait<'a> {
         let lock = self.with_options(terms(client.lock_all(names)));
         // Busy is an everyday outcome for cron, which mails whatever a job prints.
         let talks = self.args.verbose || io::stderr().is_terminal();
+        let is_bounded = self.limit.is_some();
+        let acquire = async {
+            match is_bounded {
+                true => lock.acquire().await,
+                false => wait_for_room(|| lock.clone().acquire()).await,
+            }
+        };
         let taking = async {
             tokio::select! {
-                taken = lock.acquire() => taken,
+                taken = acquire => taken,
                 never = announce_holders(client, names), if talks => match never {},
             }
         };
@@ -190,20 +200,43 @@ impl<'a> Wait<'a> {
 async fn connect_within(
     url: &str,
     wait: Option<Duration>,
-) -> Result<(Client, Option<Duration>), Failure> {
+) -> distlock::Result<(Client, Option<Duration>)> {
+    let Some(wait) = wait else {
+        return Ok((wait_for_room(|| distlock::connect(url)).await?, None));
+    };
     let (began, mut left) = (Instant::now(), wait);
     loop {
-        let error = match distlock::connect(url).await {
-            Ok(client) => return Ok((client, left)),
-            Err(error) => error,
-        };
-        if error.kind() != ErrorKind::Unavailable || wait.is_none_or(|wait| began.elapsed() >= wait)
-        {
-            return Err(error.into());
+        match distlock::connect(url).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable && began.elapsed() < wait => {
+                _ = timeout(wait.saturating_sub(began.elapsed()), pause()).await;
+                left = wait.saturating_sub(began.elapsed());
+            }
+            connected => return Ok((connected?, Some(left))),
         }
-        tokio::time::sleep(RECONNECT_PAUSE).await;
-        left = wait.map(|wait| wait.saturating_sub(began.elapsed()));
     }
+}
+
+/// Tries again for as long as the server is full. It is often the lock's other waiters that fill it.
+async fn wait_for_room<T, F: Future<Output = distlock::Result<T>>>(
+    attempt: impl Fn() -> F,
+) -> distlock::Result<T> {
+    let mut report_at = Some(Instant::now() + REPORT_FULL_AFTER);
+    loop {
+        match attempt().await {
+            Err(error) if error.is_server_full() => {
+                if report_at.take_if(|at| *at <= Instant::now()).is_some() {
+                    say(&format!("still waiting: {error}"));
+                }
+                pause().await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Of random length, so that commands that started together do not retry together.
+async fn pause() {
+    sleep(Duration::from_millis(fastrand::u64(RECONNECT_PAUSE_MILLIS))).await;
 }
 
 async fn announce_holders(client: &Client, names: &[&Name]) -> Infallible {

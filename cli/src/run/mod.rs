@@ -89,7 +89,7 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
             return Err(ended.err().unwrap_or(lost.into()));
         }
         Err(error) if error.kind() == ErrorKind::Invalid => say(&error.to_string()),
-        Err(error) => say(&format!("{error}; the lock is left to expire")),
+        Err(error) => say(&format!("{error:#}; the lock is left to expire")),
         Ok(()) => {}
     }
     Ok(ended?.pass_on())

@@ -4,7 +4,7 @@ use anyhow::Result;
 use distlock_conformance::{Fault, Fixture};
 use distlock_testbed::{Setup, Testbed};
 
-use crate::shell::{JOB, Shell, await_end};
+use crate::shell::{JOB, Shell, await_end, eventually};
 
 fn sixteen_loops_lose_no_update(shell: &Shell) {
     let increment = "n=$(cat counter); echo $DISTLOCK_TOKEN >>tokens; echo $((n + 1)) >counter";
@@ -128,6 +128,38 @@ async fn a_bounded_wait_covers_a_store_that_is_not_up_yet() -> Result<()> {
     link.proxy.restore();
     assert_eq!(patient.status(), Some(0));
     Ok(())
+}
+
+/// More commands than the server has connections for, by default.
+async fn two_hundred_queued_commands_all_run_on(setup: Setup) -> Result<()> {
+    let testbed = Testbed::new(setup);
+    let shell = Shell::on(testbed.url("crowd").await?);
+    let until_go = "sh -c 'echo $$ >pid; until [ -e go ]; do sleep 0.2; done'";
+    let mut holder = shell.start(&format!("distlock run --ttl 15 a -- {until_go}"));
+    shell.pid_in("pid");
+    let one = "distlock run a -- sh -c 'echo >>ran' 2>>errors";
+    let mut crowd = shell.start(&format!(
+        "for each in $(seq 200); do {one} & sleep 0.02; done; touch started; wait"
+    ));
+    // With the server full, a command that may not wait is told why.
+    shell.out("until [ -e started ]; do sleep 0.2; done");
+    eventually("a refusal that names the limit", || {
+        let ran = shell.run("distlock run --no-wait b -- true");
+        (ran.status == 69 && ran.err.to_lowercase().contains("connections")).then_some(())
+    });
+    // Longer than a client keeps trying in an outage.
+    shell.out("sleep 6; touch go");
+    assert_eq!((holder.status(), crowd.status()), (Some(0), Some(0)));
+    let (ran, errors) = (shell.read("ran").unwrap(), shell.read("errors").unwrap());
+    assert_eq!(ran.lines().count(), 200, "{errors}");
+    Ok(())
+}
+
+/// One after the other, as each takes all that the machine has.
+#[tokio::test]
+async fn two_hundred_queued_commands_all_run_with_default_limits() -> Result<()> {
+    two_hundred_queued_commands_all_run_on(Setup::Mysql).await?;
+    two_hundred_queued_commands_all_run_on(Setup::Zookeeper).await
 }
 
 #[tokio::test]
