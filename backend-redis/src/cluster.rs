@@ -1,48 +1,55 @@
-//! Asks a cluster for its slot map, and reads its redirections.
+//! Asks a cluster which node has which slot, and reads its redirections.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::error::Error as _;
+use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::{Error, Result};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use redis::{FromRedisValue, InfoDict, ParsingError, RedisError, Value};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use crate::connection::{Address, Dialer};
-use crate::error::{from_driver, more_telling, silent};
+use crate::address::Address;
+use crate::discovery::{DiscoveryConnection, Role};
+use crate::error::{from_driver, more_specific, no_answer};
+use crate::options::Access;
 use crate::routes::Routes;
 
-/// How long one node has before the next is asked as well, and how long it has in all.
+/// How long one node has before the next is asked as well.
 const HEAD_START: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(4);
 
 /// Takes the first good answer. Each `round` starts at another node, in case one is behind.
-pub(crate) async fn survey(
-    dialer: &Dialer,
+pub(crate) async fn discover(
+    access: &Arc<Access>,
     seeds: &[Address],
     known: &Routes,
     round: usize,
 ) -> Result<Routes> {
-    let others = known.members.iter().filter(|node| !seeds.contains(node));
-    let mut nodes: Vec<_> = seeds.iter().chain(others).collect();
+    let mut nodes = Vec::new();
+    for (seed, servers) in seeds
+        .iter()
+        .zip(join_all(seeds.iter().map(Address::servers)).await)
+    {
+        nodes.extend(servers.unwrap_or_else(|| vec![seed.clone()]));
+    }
+    nodes.extend((known.members.iter().filter(|node| !seeds.contains(node))).cloned());
     let first = round % nodes.len();
     nodes.rotate_left(first);
     let mut answers = FuturesUnordered::new();
     for (place, node) in (0..).zip(nodes) {
         answers.push(async move {
             sleep(HEAD_START * place).await;
-            timeout(PATIENCE, ask(dialer, node)).await
+            ask(DiscoveryConnection::new(access, node, Role::ClusterNode)).await
         });
     }
-    let mut failure = silent("the cluster");
+    let mut failure = no_answer();
     while let Some(answer) = answers.next().await {
         match answer {
-            Ok(Ok(routes)) => return Ok(routes),
-            Ok(Err(error)) => failure = more_telling(failure, error),
-            Err(_) => {}
+            Ok(routes) => return Ok(routes),
+            Err(error) => failure = more_specific(failure, error),
         }
     }
     Err(failure)
@@ -59,20 +66,17 @@ pub(crate) fn redirection(error: &Error, asked: &Address) -> Option<Address> {
     Some(Address::new(host, port.parse().ok()?))
 }
 
-async fn ask(dialer: &Dialer, node: &Address) -> Result<Routes> {
-    let mut driver = dialer.dial(node, |_| Ok::<(), Infallible>(())).await?;
+async fn ask(node: DiscoveryConnection) -> Result<Routes> {
     let mut questions = redis::pipe();
     questions.cmd("CLUSTER").arg("INFO");
     questions.cmd("CLUSTER").arg("SLOTS");
-    let answers = questions.query_async(&mut driver).await;
-    let (info, ranges): (InfoDict, Vec<Vec<Value>>) = answers.map_err(from_driver)?;
-    // A node that is cut off from the rest says this, and still claims its old slots.
-    if info.get::<String>("cluster_state").as_deref() != Some("ok") {
-        return Err(Error::unavailable(format!(
-            "{node} says that the cluster is down"
-        )));
-    }
-    read_slots(&ranges, node).map_err(from_driver)
+    let (info, ranges): (InfoDict, Vec<Vec<Value>>) = node.ask(&questions).await?;
+    let routes = match info.get::<String>("cluster_state").as_deref() {
+        Some("ok") => read_slots(&ranges, node.address()).map_err(from_driver),
+        // A node that is cut off from the rest says this, and still claims its old slots.
+        _ => Err(Error::unavailable("it says that the cluster is down")),
+    };
+    routes.map_err(|error| error.with_server(node.server()))
 }
 
 /// Each range is its first slot, its last slot, its primary, then its replicas.

@@ -1,144 +1,121 @@
 //! Opening a connection to one server.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::Waiters;
-use distlock_core::{Error, Result};
+use distlock_core::backend::{Credentials, Dialer, TlsOptions, Waiters, async_trait};
+use distlock_core::{Error, ErrorKind, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{
-    AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, InfoDict,
-    ProtocolVersion, Value, cmd,
+    AsyncConnectionConfig, Cmd, ConnectionAddr, FromRedisValue, InfoDict, ProtocolVersion, Value,
+    cmd,
 };
-use rustls::crypto::{CryptoProvider, ring};
+use tokio::task::JoinSet;
 
-use crate::error::{from_driver, from_plain_dial, too_old};
-use crate::options::Options;
-use crate::wake::{Inbox, Listener};
+use crate::address::Address;
+use crate::error::{from_dial, from_driver, too_old};
+use crate::options::{Access, Options};
+use crate::tls::{install_provider, with_certificates};
+use crate::wake::Listener;
 
-/// A host and a port, or the path of a socket.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Address {
-    pub(crate) host: Arc<str>,
-    port: u16,
-}
-
-impl Address {
-    pub(crate) fn new(host: &str, port: u16) -> Self {
-        let host = host.into();
-        Self { host, port }
-    }
-
-    pub(crate) fn of(server: &ConnectionInfo) -> Self {
-        match server.addr() {
-            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
-                Self::new(host, *port)
-            }
-            socket => Self::new(&socket.to_string(), 0),
-        }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.port {
-            0 => f.write_str(&self.host),
-            port => write!(f, "{}:{port}", self.host),
-        }
-    }
-}
-
-/// A login and TLS settings, for use at any address.
-pub(crate) struct Dialer(ConnectionInfo);
-
-impl Dialer {
-    pub(crate) fn new(server: ConnectionInfo) -> Self {
-        // The driver asks rustls for the process's provider, and panics if the build has two.
-        if matches!(server.addr(), ConnectionAddr::TcpTls { .. })
-            && CryptoProvider::get_default().is_none()
-        {
-            #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-            let ring = ring::default_provider();
-            _ = ring.install_default();
-        }
-        // RESP3 lets one connection carry both requests and messages.
-        let login = server.redis_settings().clone();
-        Self(server.set_redis_settings(login.set_protocol(ProtocolVersion::RESP3)))
-    }
-
-    pub(crate) fn skips_verification(&self) -> bool {
-        matches!(self.0.addr(), ConnectionAddr::TcpTls { insecure: true, .. })
-    }
-
-    /// Has no time limits of its own: callers set them.
-    pub(crate) async fn dial(
-        &self,
-        address: &Address,
-        pushes: impl AsyncPushSender,
-    ) -> Result<MultiplexedConnection> {
-        let mut target = self.0.addr().clone();
-        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
-            &mut target
-        {
-            (*host, *port) = (address.host.to_string(), address.port);
-        }
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(None)
-            .set_response_timeout(None)
-            .set_push_sender(pushes);
-        let client = redis::Client::open(self.0.clone().set_addr(target)).map_err(from_driver)?;
-        let dialing = client.get_multiplexed_async_connection_with_config(&config);
-        dialing.await.map_err(|error| match self.0.addr() {
-            ConnectionAddr::Tcp(..) => from_plain_dial(error, address),
-            _ => from_driver(error),
-        })
-    }
-}
-
-impl fmt::Debug for Dialer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Dialer").finish_non_exhaustive()
-    }
+/// Dials a server that holds locks.
+pub(crate) struct RedisDialer {
+    pub(crate) options: Arc<Options>,
+    pub(crate) address: Address,
+    /// Outlives connections, so that a late request from an old one still names a live channel.
+    pub(crate) listener_id: String,
+    pub(crate) waiters: Waiters,
 }
 
 /// A connection to a server that holds locks, which also brings its waiters' messages.
 pub(crate) struct Connection {
     pub(crate) driver: MultiplexedConnection,
-    pub(crate) listener: Listener,
+    pub(crate) listener: Arc<Listener>,
     /// A restart ends every connection, so this is found out once.
     grace_ends: Option<Instant>,
+    _subscriptions: JoinSet<()>,
 }
 
-impl Connection {
-    pub(crate) async fn open(
-        options: &Options,
-        address: &Address,
-        listener_id: &str,
-        waiters: &Waiters,
-    ) -> Result<Self> {
-        let channel = format!("{}{listener_id}", options.layout.channel_prefix());
-        let (mut inbox, pushes) = Inbox::new(channel, waiters.clone());
-        let driver = options.dialer.dial(address, pushes).await?;
-        let (fit, subscribed, grace_ends) = tokio::join!(
-            check_server(&driver, address, options.is_cluster()),
-            inbox.subscribe(driver.clone()),
+#[async_trait]
+impl Dialer for RedisDialer {
+    type Connection = Connection;
+
+    fn server(&self) -> String {
+        format!("Redis at {}", self.address)
+    }
+
+    async fn dial(&self, credentials: Credentials) -> Result<Connection> {
+        let options = &self.options;
+        let channel = format!("{}{}", options.layout.channel_prefix(), self.listener_id);
+        let (listener, events) = Listener::new(channel, self.waiters.clone());
+        let pushes = listener.push_handler();
+        let driver = log_in(&options.access, &self.address, credentials, pushes).await?;
+        let (fit, selected, subscriptions, grace_ends) = tokio::join!(
+            check_server(&driver, options.is_cluster()),
+            select(&driver, options.access.driver.redis_settings().db()),
+            listener.subscribe(driver.clone(), events, options.is_cluster()),
             grace_ends(&driver, options.restart_grace),
         );
-        fit.and(subscribed)?;
-        tracing::debug!(%address, "connected to Redis");
-        Ok(Self {
+        fit.and(selected)?;
+        Ok(Connection {
+            _subscriptions: subscriptions?,
             grace_ends: grace_ends?,
-            listener: inbox.listen(driver.clone(), options.is_cluster()),
+            listener,
             driver,
         })
     }
 
+    fn is_open(&self, connection: &Connection) -> bool {
+        connection.listener.is_open()
+    }
+}
+
+impl Connection {
     /// For how much longer the server is too newly started to grant locks.
     pub(crate) fn grace_left(&self) -> Option<Duration> {
         self.grace_ends?.checked_duration_since(Instant::now())
     }
+}
+
+/// Connects to a server or a sentinel, and sends `HELLO` alone. A full server answers once and
+/// closes, and the driver would drop that answer while it waited for more.
+pub(crate) async fn log_in(
+    access: &Access,
+    address: &Address,
+    credentials: Credentials,
+    pushes: impl AsyncPushSender,
+) -> Result<MultiplexedConnection> {
+    let mut login = (access.driver.redis_settings().clone())
+        // RESP3 lets one connection carry both requests and messages.
+        .set_protocol(ProtocolVersion::RESP3)
+        .set_skip_set_lib_name()
+        .set_db(0);
+    if let Some(user) = credentials.user() {
+        login = login.set_username(user);
+    }
+    if let Some(password) = credentials.expose_password() {
+        login = login.set_password(password);
+    }
+    let mut target = access.driver.addr().clone();
+    if let ConnectionAddr::TcpTls { host, .. } = &mut target {
+        install_provider();
+        let server_name = access.tls.as_ref().and_then(TlsOptions::server_name);
+        *host = server_name.unwrap_or(&address.host).to_owned();
+    }
+    let mut server = (access.driver.clone().set_addr(target)).set_redis_settings(login);
+    if let Some(tls) = &access.tls {
+        // They were usable at first, so they may be in the middle of being replaced.
+        server = with_certificates(server, tls, ErrorKind::Unavailable)?;
+    }
+    let config = AsyncConnectionConfig::new()
+        .set_dns_resolver(address.clone())
+        .set_connection_timeout(None)
+        .set_response_timeout(None)
+        .set_push_sender(pushes);
+    let client = redis::Client::open(server).map_err(from_driver)?;
+    let dialing = client.get_multiplexed_async_connection_with_config(&config);
+    (dialing.await).map_err(|error| from_dial(error, access.driver.addr()))
 }
 
 pub(crate) async fn query<T: FromRedisValue>(
@@ -150,18 +127,14 @@ pub(crate) async fn query<T: FromRedisValue>(
 }
 
 /// Asks with `HELLO`, because unlike `ROLE` and `INFO` it needs no rights.
-async fn check_server(
-    driver: &MultiplexedConnection,
-    address: &Address,
-    is_cluster: bool,
-) -> Result<()> {
+async fn check_server(driver: &MultiplexedConnection, is_cluster: bool) -> Result<()> {
     let hello: HashMap<String, Value> = query(driver, cmd("HELLO").arg(3)).await?;
     let field = |name| (hello.get(name)).and_then(|value| String::from_redis_value_ref(value).ok());
     // It gives a version of Redis too, but its Lua is another.
     if hello.contains_key("dragonfly_version") {
-        return Err(Error::unsupported(format!(
-            "{address} is Dragonfly, which distlock does not support; use Redis 7 or later, or Valkey"
-        )));
+        return Err(Error::unsupported(
+            "it is Dragonfly, which distlock does not support; use Redis 7 or later, or Valkey",
+        ));
     }
     let major = field("version").and_then(|version| version.split('.').next()?.parse::<u32>().ok());
     if major.is_some_and(|major| major < 7) {
@@ -171,10 +144,19 @@ async fn check_server(
         // A replica in a cluster redirects every request by itself.
         (Some("cluster"), _) if is_cluster => Ok(()),
         (Some(mode @ ("cluster" | "sentinel")), _) => Err(Error::invalid(format!(
-            "{address} runs in {mode} mode; use redis+{mode}://"
+            "it runs in {mode} mode; use redis+{mode}://"
         ))),
-        (_, Some("replica")) => Err(Error::unavailable(format!("{address} is a replica"))),
+        (_, Some("replica")) => Err(Error::unavailable(
+            "it is a replica; locks need the primary",
+        )),
         _ => Ok(()),
+    }
+}
+
+async fn select(driver: &MultiplexedConnection, database: i64) -> Result<()> {
+    match database {
+        0 => Ok(()),
+        _ => query(driver, cmd("SELECT").arg(database)).await,
     }
 }
 

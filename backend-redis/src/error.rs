@@ -1,99 +1,151 @@
 //! The driver's errors, as distlock's.
 
 use std::error::Error as StdError;
-use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 
-use distlock_core::{Error, ErrorKind};
-use redis::{ErrorKind as DriverKind, RedisError};
+use distlock_core::Error;
+use distlock_core::ErrorKind::{Denied, Invalid, Unavailable, Unsupported};
+use redis::{ConnectionAddr, ErrorKind as DriverKind, RedisError};
+use rustls::CertificateError::{
+    BadSignature, NotValidForName, NotValidForNameContext, UnknownIssuer,
+};
+use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
 
-/// The server gives these causes no code of their own.
-const PHRASES: [(&str, ErrorKind); 8] = [
-    ("ACL failure in script", ErrorKind::Denied),
-    ("The user executing the script", ErrorKind::Denied),
-    ("without any password configured", ErrorKind::Denied),
-    ("DB index is out of range", ErrorKind::Invalid),
-    ("SELECT is not allowed", ErrorKind::Invalid),
-    ("cluster support disabled", ErrorKind::Invalid),
-    ("No such master", ErrorKind::Invalid),
-    ("unknown command", ErrorKind::Unsupported),
-];
+const WRONG_LOGIN: &str = "the login was refused; check the user and the password";
+const MISSING_RIGHT: &str = "the user lacks a right; grant it with ACL SETUSER";
+const NO_DATABASE: &str = "it does not offer the URL's database; leave the number out";
 
 pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
     let error = error.into();
-    let text = match (error.code(), error.detail()) {
-        (Some(code), Some(detail)) => format!("{code} {detail}"),
-        _ => error.to_string(),
+    // A pipeline's error lists every answer, and the first is the cause.
+    let error = match error.clone().into_server_errors().as_deref() {
+        Some([(_, first), ..]) => first.clone().into(),
+        _ => error,
     };
-    // A server that does not know HELLO quotes its arguments, and the password is among them.
-    if text.contains("unknown command") && text.contains("HELLO") {
-        return too_old();
-    }
-    let kind = match (error.code(), error.kind()) {
-        (Some("WRONGTYPE" | "NOTALOCK"), _) => {
-            let message = "the Redis key of this name holds other data; \
-                 add namespace= to the URL, or use another name";
-            return Error::invalid(message).with_source(error);
-        }
-        (_, DriverKind::RESP3NotSupported) => return too_old(),
+    // The answers that go without a source are our script's own, or mislead.
+    let ours = match (error.code(), io_cause(&error)) {
         // In `redis://PASSWORD@host` the password is read as a user, so no user is named here.
         (Some("NOAUTH"), _) => {
             return Error::denied(
-                "Redis needs a password and the URL has none; it goes after a colon, as in \
+                "it needs a password and the URL has none; it goes after a colon, as in \
                  redis://:PASSWORD@host, or for sentinels in sentinel_password=",
             );
         }
-        (Some("WRONGPASS" | "NOPERM" | "DENIED"), _) | (_, DriverKind::AuthenticationFailed) => {
-            ErrorKind::Denied
+        (Some("WRONGTYPE" | "NOTALOCK"), _) => {
+            return Error::invalid(
+                "the key of this name holds other data; add namespace= to the URL, or use another \
+                 name",
+            );
         }
-        (Some("LAYOUT" | "NOPROTO"), _) | (_, DriverKind::UnexpectedReturnType) => {
-            ErrorKind::Unsupported
-        }
-        (Some("CROSSSLOT"), _) | (_, DriverKind::InvalidClientConfig) => ErrorKind::Invalid,
-        _ if is_certificate_refused(&error) => ErrorKind::Denied,
-        _ => PHRASES
-            .iter()
-            .find(|(phrase, _)| text.contains(phrase))
-            .map_or(ErrorKind::Unavailable, |&(_, kind)| kind),
+        (Some("LAYOUT"), _) => return Error::unsupported(error.detail().unwrap_or_default()),
+        (Some(code), _) => from_answer(code, error.detail().unwrap_or_default()),
+        (None, Some(cause)) => from_tls(cause).unwrap_or_else(|| Error::network(cause)),
+        (None, None) => match error.kind() {
+            DriverKind::InvalidClientConfig => Error::invalid("the settings cannot be used"),
+            DriverKind::UnexpectedReturnType => Error::unsupported("its answer is not understood"),
+            DriverKind::Parse => Error::unavailable("its answer is not understood"),
+            _ => Error::unavailable("the connection failed"),
+        },
     };
-    Error::new(kind, format!("Redis: {text}")).with_source(error)
+    ours.with_source(error)
 }
 
-/// A port that expects TLS hangs up on plain text, or answers with an alert that is not RESP.
-pub(crate) fn from_plain_dial(error: RedisError, address: impl Display) -> Error {
-    let hung_up = error.is_connection_dropped() && !error.is_connection_refusal();
-    if hung_up || error.kind() == DriverKind::Parse {
-        return Error::unavailable(format!(
-            "{address} took the connection but did not answer as Redis does; \
-             if it expects TLS, use rediss://"
-        ));
+/// For a failure to connect, or of the `HELLO` that logs in.
+pub(crate) fn from_dial(error: RedisError, server: &ConnectionAddr) -> Error {
+    // A server that does not know HELLO quotes its arguments, and the password is among them.
+    if error.kind() == DriverKind::RESP3NotSupported
+        || error.code() == Some("NOPROTO")
+        || (error.detail()).is_some_and(|detail| detail.contains("unknown command"))
+    {
+        return too_old();
     }
-    from_driver(error)
+    let was_closed = error.is_connection_dropped() && !error.is_connection_refusal();
+    match server {
+        // A port that expects TLS closes on plain text, or answers with an alert that is not RESP.
+        ConnectionAddr::Tcp(..) if was_closed || error.kind() == DriverKind::Parse => {
+            Error::unavailable(
+                "it took the connection but did not answer as Redis does; if it expects TLS, use \
+                 rediss://",
+            )
+        }
+        ConnectionAddr::TcpTls { .. } if was_closed => Error::unavailable(
+            "it closed the connection before the login; it may have reached maxclients, or want a \
+             client certificate in tls_cert= and tls_key=",
+        )
+        .with_source(error),
+        _ => from_driver(error),
+    }
+}
+
+fn from_answer(code: &str, detail: &str) -> Error {
+    // The server gives many causes no code of their own.
+    let says = |phrase| detail.contains(phrase);
+    let (kind, message) = match code {
+        "WRONGPASS" => (Denied, WRONG_LOGIN),
+        "NOPERM" => (Denied, MISSING_RIGHT),
+        "DENIED" => (Denied, "it takes only local clients; give it a password"),
+        "CROSSSLOT" => (Invalid, "it shards its keys; use redis+cluster://"),
+        "OOM" => (Unavailable, "it is out of memory; raise maxmemory"),
+        "READONLY" | "MASTERDOWN" => return no_longer_primary(),
+        "MOVED" | "ASK" | "TRYAGAIN" => (Unavailable, "the lock is moving to another node"),
+        _ if says("max number of clients") => {
+            return Error::unavailable("it has no room for another connection; raise maxclients")
+                .with_server_full();
+        }
+        _ if says("ACL failure in script") || says("The user executing the script") => {
+            (Denied, MISSING_RIGHT)
+        }
+        _ if says("without any password configured") => (Denied, WRONG_LOGIN),
+        _ if says("DB index is out of range") || says("SELECT is not allowed") => {
+            (Invalid, NO_DATABASE)
+        }
+        _ if says("cluster support disabled") => (Invalid, "it is not a cluster; use redis://"),
+        _ if says("No such master") => (Invalid, "it does not monitor the service in the URL"),
+        _ if says("unknown command") => (Unsupported, "it lacks a command that distlock needs"),
+        _ => (Unavailable, "it refused the request"),
+    };
+    Error::new(kind, message)
+}
+
+fn from_tls(cause: &io::Error) -> Option<Error> {
+    Some(match cause.get_ref()?.downcast_ref()? {
+        InvalidCertificate(UnknownIssuer | BadSignature) => Error::denied(
+            "its certificate is not from a trusted authority; name that authority's in tls_ca=",
+        ),
+        InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
+            Error::denied("its certificate is for another name; give that name in tls_server_name=")
+        }
+        InvalidCertificate(_) => Error::denied("its certificate cannot be accepted"),
+        AlertReceived(_) => {
+            Error::denied("it refused the TLS handshake; check tls_cert= and tls_key=")
+        }
+        InvalidMessage(_) => Error::unavailable("it did not answer with TLS; try redis://"),
+        _ => return None,
+    })
+}
+
+fn io_cause(error: &RedisError) -> Option<&io::Error> {
+    let shared: &Arc<dyn StdError + Send + Sync> = error.source()?.downcast_ref()?;
+    shared.downcast_ref()
 }
 
 pub(crate) fn too_old() -> Error {
     Error::unsupported("distlock needs Redis 7 or later, or Valkey, with HELLO and RESP3")
 }
 
-pub(crate) fn silent(who: &str) -> Error {
-    Error::unavailable(format!("{who} did not answer in time"))
+pub(crate) fn no_longer_primary() -> Error {
+    Error::unavailable("it is no longer the primary")
+}
+
+pub(crate) fn no_answer() -> Error {
+    Error::network(&io::ErrorKind::TimedOut.into())
 }
 
 /// Of the errors of two servers, the one to report: an outage says less than a refusal.
-pub(crate) fn more_telling(earlier: Error, later: Error) -> Error {
+pub(crate) fn more_specific(earlier: Error, later: Error) -> Error {
     match earlier.kind() {
-        ErrorKind::Unavailable => later,
+        Unavailable if !earlier.is_server_full() => later,
         _ => earlier,
     }
-}
-
-/// Whether either side refused the other's certificate.
-fn is_certificate_refused(error: &RedisError) -> bool {
-    use rustls::Error::{AlertReceived, InvalidCertificate};
-    let tls = (error.source())
-        .and_then(|source| source.downcast_ref::<Arc<dyn StdError + Send + Sync>>())
-        .and_then(|source| source.downcast_ref::<io::Error>())
-        .and_then(|source| source.get_ref()?.downcast_ref());
-    matches!(tls, Some(InvalidCertificate(_) | AlertReceived(_)))
 }

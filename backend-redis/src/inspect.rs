@@ -9,7 +9,7 @@ use distlock_core::{
 use futures_util::future::join_all;
 use redis::cmd;
 
-use crate::connection::Address;
+use crate::address::Address;
 use crate::servers::{Servers, Traffic};
 
 /// About how many keys the server looks at for one page.
@@ -60,8 +60,9 @@ pub(crate) async fn list(
     let mut scan = cmd("SCAN");
     scan.arg(position).arg("COUNT").arg(KEYS_PER_PAGE);
     scan.arg("MATCH").arg(layout.helper_pattern(prefix));
-    let scanned = servers.line_to(primary, Traffic::Other).query(&scan).await;
-    let (position, keys): (u64, Vec<Vec<u8>>) = servers.noting_outage(scanned)?;
+    let connection = servers.connection_to(primary, Traffic::Other);
+    let (position, keys): (u64, Vec<Vec<u8>>) =
+        servers.note_outage(connection.query(&scan).await)?;
 
     let mut names: Vec<_> = keys.iter().filter_map(|key| layout.name_of(key)).collect();
     names.sort();

@@ -1,20 +1,28 @@
 //! The URL and its options.
 
+use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::backend::{Endpoint, Scope, StoreUrl};
-use distlock_core::{Error, Limits, Result};
-use redis::{ClientTlsConfig, ConnectionInfo, IntoConnectionInfo, TlsCertificates};
+use distlock_core::backend::{Endpoint, Login, Scope, StoreUrl, TlsOptions};
+use distlock_core::{Error, ErrorKind, Limits, Result};
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo};
+use rustls::pki_types::ServerName;
 use url::Url;
 
-use crate::connection::{Address, Dialer};
-use crate::error::from_driver;
+use crate::address::Address;
 use crate::layout::Layout;
+use crate::tls::with_certificates;
 
-const COMMON_OPTIONS: &[&str] = &["min_replicas", "restart_grace", "protocol"];
-const TLS_OPTIONS: &[&str] = &["tls_ca", "tls_cert", "tls_key"];
-const SENTINEL_OPTIONS: &[&str] = &["sentinel_user", "sentinel_password"];
+const COMMON_OPTIONS: &[&str] = &[
+    Login::PASSWORD_FILE,
+    "min_replicas",
+    "restart_grace",
+    "protocol",
+];
+const SENTINEL_OPTIONS: &[&str] = &["sentinel_user", "sentinel_password", SENTINEL_PASSWORD_FILE];
+const SENTINEL_PASSWORD_FILE: &str = "sentinel_password_file";
 const SOCKET_OPTIONS: &[&str] = &["db", "user", "pass"];
 
 const SERVER_PORT: u16 = 6379;
@@ -24,8 +32,8 @@ const SENTINEL_PORT: u16 = 26379;
 #[derive(Debug)]
 pub(crate) struct Options {
     pub(crate) topology: Topology,
-    /// Reaches the servers that hold locks.
-    pub(crate) dialer: Dialer,
+    /// For the servers that hold locks.
+    pub(crate) access: Arc<Access>,
     pub(crate) layout: Layout,
     pub(crate) token_base: i64,
     pub(crate) min_replicas: u16,
@@ -35,37 +43,43 @@ pub(crate) struct Options {
 #[derive(Debug)]
 pub(crate) enum Topology {
     Single(Address),
-    Sentinel(Box<SentinelOptions>),
+    Sentinel(SentinelOptions),
     Cluster { seeds: Vec<Address> },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct SentinelOptions {
     pub(crate) addresses: Vec<Address>,
     pub(crate) service: String,
-    pub(crate) dialer: Dialer,
+    pub(crate) access: Arc<Access>,
+}
+
+/// How to connect and log in, at any address.
+pub(crate) struct Access {
+    pub(crate) driver: ConnectionInfo,
+    /// Without these, the driver's own TLS settings stand.
+    pub(crate) tls: Option<TlsOptions>,
+    /// What it does not give, the driver's own settings do.
+    pub(crate) login: Login,
 }
 
 impl Options {
-    /// One server, with the defaults.
-    pub(crate) fn for_server(server: ConnectionInfo, scope: &Scope) -> Self {
-        Self {
-            topology: Topology::Single(Address::of(&server)),
-            dialer: Dialer::new(server),
-            layout: Layout::new(scope.namespace()),
-            token_base: scope.token_base(),
-            min_replicas: 0,
-            restart_grace: Duration::ZERO,
-        }
+    /// One server as the driver's client would reach it, with the defaults.
+    pub(crate) fn from_client(client: &redis::Client, scope: &Scope) -> Self {
+        let access = Access {
+            driver: client.get_connection_info().clone(),
+            tls: None,
+            login: Login::default(),
+        };
+        Self::single_server(access, scope)
     }
 
     pub(crate) fn parse(url: &StoreUrl) -> Result<Self> {
         let (family, form) = url.scheme().split_once('+').unwrap_or((url.scheme(), ""));
         let tls = matches!(family, "rediss" | "valkeys");
         let is_ours = tls || matches!(family, "redis" | "valkey");
-        let allow = |own: &[&str]| {
-            url.allow_options(&[COMMON_OPTIONS, own, if tls { TLS_OPTIONS } else { &[] }].concat())
-        };
+        let tls_options = if tls { TlsOptions::NAMES } else { &[] };
+        let allow = |own| url.allow_options(&[COMMON_OPTIONS, own, tls_options].concat());
         let options = match (family, form) {
             ("unix", "") | ("redis" | "valkey", "unix") => {
                 allow(SOCKET_OPTIONS).and_then(|()| Self::socket(url))
@@ -101,9 +115,20 @@ impl Options {
         }
     }
 
+    fn single_server(access: Access, scope: &Scope) -> Self {
+        Self {
+            topology: Topology::Single(Address::of(&access.driver)),
+            access: Arc::new(access),
+            layout: Layout::new(scope.namespace()),
+            token_base: scope.token_base(),
+            min_replicas: 0,
+            restart_grace: Duration::ZERO,
+        }
+    }
+
     fn socket(url: &StoreUrl) -> Result<Self> {
-        let server = driver_settings(&format!("unix://{}", url.location()), url)?;
-        Ok(Self::for_server(server, url.scope()))
+        let access = Access::parse(&format!("unix://{}", url.location()), url)?;
+        Ok(Self::single_server(access, url.scope()))
     }
 
     fn single(url: &StoreUrl, tls: bool) -> Result<Self> {
@@ -112,17 +137,17 @@ impl Options {
                 "several hosts need redis+sentinel:// or redis+cluster://",
             ));
         };
-        let server = server(endpoint, &endpoint.path(), url, tls)?;
-        Ok(Self::for_server(server, url.scope()))
+        let access = Access::over_tcp(endpoint, &endpoint.path(), url, tls)?;
+        Ok(Self::single_server(access, url.scope()))
     }
 
     fn cluster(url: &StoreUrl, tls: bool) -> Result<Self> {
         let endpoints = url.endpoints()?;
-        let server = server(&endpoints[0], &endpoints[0].path(), url, tls)?;
+        let access = Access::over_tcp(&endpoints[0], &endpoints[0].path(), url, tls)?;
         let seeds = addresses(&endpoints, SERVER_PORT);
         Ok(Self {
             topology: Topology::Cluster { seeds },
-            ..Self::for_server(server, url.scope())
+            ..Self::single_server(access, url.scope())
         })
     }
 
@@ -135,23 +160,98 @@ impl Options {
                 "the URL lacks the service's name, as in redis+sentinel://host:26379/mymaster",
             ));
         }
-        let server = server(&endpoints[0], database, url, tls)?;
-        let mut login = redis::RedisConnectionInfo::default();
-        if let Some(user) = url.option::<String>("sentinel_user")? {
-            login = login.set_username(user);
-        }
-        if let Some(password) = url.option::<String>("sentinel_password")? {
-            login = login.set_password(password);
-        }
+        let access = Access::over_tcp(&endpoints[0], database, url, tls)?;
         let sentinels = SentinelOptions {
             addresses: addresses(&endpoints, SENTINEL_PORT),
             service: service.to_owned(),
-            dialer: Dialer::new(server.clone().set_redis_settings(login)),
+            access: Arc::new(access.for_sentinels(url)?),
         };
         Ok(Self {
-            topology: Topology::Sentinel(Box::new(sentinels)),
-            ..Self::for_server(server, url.scope())
+            topology: Topology::Sentinel(sentinels),
+            ..Self::single_server(access, url.scope())
         })
+    }
+}
+
+impl Access {
+    pub(crate) fn skips_verification(&self) -> bool {
+        matches!(
+            self.driver.addr(),
+            ConnectionAddr::TcpTls { insecure: true, .. }
+        )
+    }
+
+    /// Has the driver read an address, with the options and the fragment that it knows.
+    fn parse(address: &str, url: &StoreUrl) -> Result<Self> {
+        let mut address = Url::parse(address).map_err(bad_address)?;
+        address.query_pairs_mut().extend_pairs(url.options());
+        address.set_fragment(url.fragment());
+        let driver = address.into_connection_info().map_err(bad_address)?;
+        let (tcp, given) = (driver.tcp_settings().clone(), driver.redis_settings());
+        let [user, password] = [given.username(), given.password()].map(|it| it.map(String::from));
+        Ok(Self {
+            driver: driver.set_tcp_settings(tcp.set_nodelay(true)),
+            tls: None,
+            login: url.login_as(user, password)?,
+        })
+    }
+
+    fn over_tcp(endpoint: &Endpoint, database: &str, url: &StoreUrl, tls: bool) -> Result<Self> {
+        let mut location = Url::parse(endpoint.expose_url()).map_err(bad_address)?;
+        location.set_path(&format!("/{database}"));
+        let scheme = if tls { "rediss" } else { "redis" };
+        let rest = &location[url::Position::AfterScheme..];
+        let access = Self::parse(&format!("{scheme}{rest}"), url)?;
+        if tls {
+            access.with_tls(url)
+        } else {
+            Ok(access)
+        }
+    }
+
+    fn with_tls(self, url: &StoreUrl) -> Result<Self> {
+        let verifies = |(option, _): &(&str, _)| matches!(*option, "tls_ca" | "tls_server_name");
+        if self.skips_verification()
+            && let Some((option, _)) = url.options().find(verifies)
+        {
+            return Err(Error::invalid(format!(
+                "with #insecure nothing is verified against {option}; leave one of them out"
+            )));
+        }
+        let tls = TlsOptions::from_url(url)?;
+        if tls
+            .server_name()
+            .is_some_and(|name| ServerName::try_from(name).is_err())
+        {
+            return Err(Error::invalid(
+                "tls_server_name is not a name that a certificate can hold",
+            ));
+        }
+        with_certificates(self.driver.clone(), &tls, ErrorKind::Invalid)?;
+        let tls = Some(tls);
+        Ok(Self { tls, ..self })
+    }
+
+    /// Sentinels share the servers' TLS settings, but have their own login and no databases.
+    fn for_sentinels(&self, url: &StoreUrl) -> Result<Self> {
+        let mut login = Login::fixed(
+            url.option("sentinel_user")?,
+            url.option("sentinel_password")?,
+        );
+        if let Some(path) = url.option::<PathBuf>(SENTINEL_PASSWORD_FILE)? {
+            login = login.with_password_file(SENTINEL_PASSWORD_FILE, &path)?;
+        }
+        Ok(Self {
+            driver: (self.driver.clone()).set_redis_settings(RedisConnectionInfo::default()),
+            tls: self.tls.clone(),
+            login,
+        })
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Access").finish_non_exhaustive()
     }
 }
 
@@ -163,69 +263,8 @@ fn addresses(endpoints: &[Endpoint], default_port: u16) -> Vec<Address> {
     endpoints.iter().map(address).collect()
 }
 
-fn server(
-    endpoint: &Endpoint,
-    database: &str,
-    url: &StoreUrl,
-    tls: bool,
-) -> Result<ConnectionInfo> {
-    let mut location = Url::parse(endpoint.expose_url()).map_err(bad_address)?;
-    location.set_path(&format!("/{database}"));
-    let scheme = if tls { "rediss" } else { "redis" };
-    let rest = &location[url::Position::AfterScheme..];
-    let server = driver_settings(&format!("{scheme}{rest}"), url)?;
-    if tls {
-        with_certificates(server, url)
-    } else {
-        Ok(server)
-    }
-}
-
-/// Has the driver read an address, with the options and the fragment that it knows.
-fn driver_settings(address: &str, url: &StoreUrl) -> Result<ConnectionInfo> {
-    let mut address = Url::parse(address).map_err(bad_address)?;
-    address.query_pairs_mut().extend_pairs(url.options());
-    address.set_fragment(url.fragment());
-    let server = address.into_connection_info().map_err(from_driver)?;
-    let tcp = server.tcp_settings().clone().set_nodelay(true);
-    Ok(server.set_tcp_settings(tcp))
-}
-
-fn bad_address(why: url::ParseError) -> Error {
+fn bad_address(why: impl fmt::Display) -> Error {
     Error::invalid(format!("bad address in the URL: {why}"))
-}
-
-fn with_certificates(server: ConnectionInfo, url: &StoreUrl) -> Result<ConnectionInfo> {
-    let client_tls = match (read_pem(url, "tls_cert")?, read_pem(url, "tls_key")?) {
-        (Some(client_cert), Some(client_key)) => Some(ClientTlsConfig {
-            client_cert,
-            client_key,
-        }),
-        (None, None) => None,
-        _ => return Err(Error::invalid("tls_cert and tls_key go together")),
-    };
-    if url.fragment().is_some() && url.option::<PathBuf>("tls_ca")?.is_some() {
-        return Err(Error::invalid(
-            "with #insecure nothing is verified against tls_ca; leave one of them out",
-        ));
-    }
-    let certificates = TlsCertificates {
-        client_tls,
-        root_cert: read_pem(url, "tls_ca")?,
-    };
-    let client = redis::Client::build_with_tls(server, certificates).map_err(|why| {
-        Error::invalid(format!("bad file in tls_ca, tls_cert or tls_key: {why}")).with_source(why)
-    })?;
-    Ok(client.get_connection_info().clone())
-}
-
-fn read_pem(url: &StoreUrl, option: &str) -> Result<Option<Vec<u8>>> {
-    let read = |path: PathBuf| {
-        std::fs::read(&path).map_err(|why| {
-            Error::invalid(format!("cannot read {option}={}: {why}", path.display()))
-        })
-    };
-    url.option(option)?.map(read).transpose()
 }
 
 fn restart_grace(url: &StoreUrl) -> Result<Duration> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use crate::connection::Address;
+use crate::address::Address;
 use crate::layout::Slot;
 
 /// What is known of the servers at one moment.

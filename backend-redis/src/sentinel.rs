@@ -1,61 +1,55 @@
 //! Asks sentinels for the primary, and hears from them when it changes.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use distlock_core::Result;
-use distlock_core::backend::Redial;
+use distlock_core::{Error, Result};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use redis::aio::MultiplexedConnection;
-use redis::{PushInfo, PushKind};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::timeout;
 
-use crate::connection::Address;
-use crate::error::{from_driver, more_telling, silent};
+use crate::address::Address;
+use crate::discovery::{DiscoveryConnection, Role};
+use crate::error::more_specific;
 use crate::options::SentinelOptions;
 use crate::routes::Routes;
 
-const PATIENCE: Duration = Duration::from_secs(4);
-
-/// A connection to each sentinel.
 pub(crate) struct Sentinels {
-    connections: Vec<Redial<MultiplexedConnection>>,
-    /// Notified when the primary may have changed.
-    doubt: Arc<Notify>,
+    options: SentinelOptions,
+    role: Role,
+    /// For each host of the URL, a connection to each sentinel that has that name.
+    by_host: Mutex<Vec<Vec<Arc<DiscoveryConnection>>>>,
 }
 
 impl Sentinels {
-    pub(crate) fn new(options: &SentinelOptions, doubt: Arc<Notify>) -> Self {
-        let connections = options.addresses.iter().map(|_| Redial::default());
+    /// `refresh` is notified when the primary may have changed.
+    pub(crate) fn new(options: &SentinelOptions, refresh: Arc<Notify>) -> Self {
         Self {
-            connections: connections.collect(),
-            doubt,
+            options: options.clone(),
+            role: Role::Sentinel { refresh },
+            by_host: Mutex::new(vec![Vec::new(); options.addresses.len()]),
         }
     }
 
     /// A sentinel that is cut off goes on naming a deposed primary, so the highest epoch wins. Only
     /// a majority is believed if it goes back, as after the sentinels have been set up anew.
-    pub(crate) async fn survey(&self, options: &SentinelOptions, known: &Routes) -> Result<Routes> {
+    pub(crate) async fn discover(&self, known: &Routes) -> Result<Routes> {
+        let sentinels = self.connections().await;
         let mut answers = FuturesUnordered::new();
-        for (address, connection) in options.addresses.iter().zip(&self.connections) {
-            answers.push(async move {
-                let answer = timeout(PATIENCE, self.ask(options, address, connection)).await;
-                let answer = answer.unwrap_or_else(|_| Err(silent("the sentinels")));
-                answer.inspect_err(|_| connection.reset())
-            });
+        for sentinel in &sentinels {
+            answers.push(self.ask(sentinel));
         }
-        let (mut views, mut failure) = (Vec::new(), silent("the sentinels"));
-        let is_majority = |views: &[Routes]| 2 * views.len() > self.connections.len();
+        let mut failure = Error::unavailable("the sentinels name a primary that was replaced");
+        let mut views = Vec::new();
+        let is_majority = |views: &[Routes]| 2 * views.len() > sentinels.len();
         while !is_majority(&views)
             && let Some(answer) = answers.next().await
         {
             match answer {
                 Ok(view) => views.push(view),
-                Err(error) => failure = more_telling(failure, error),
+                Err(error) => failure = more_specific(failure, error),
             }
         }
         let least_epoch = if is_majority(&views) { 0 } else { known.epoch };
@@ -63,40 +57,36 @@ impl Sentinels {
         (newest.filter(|view| view.epoch >= least_epoch)).ok_or(failure)
     }
 
-    async fn ask(
-        &self,
-        options: &SentinelOptions,
-        address: &Address,
-        connection: &Redial<MultiplexedConnection>,
-    ) -> Result<Routes> {
-        let driver = connection.get(|| self.dial(options, address)).await?;
+    /// Looks the hosts up again, since sentinels come and go behind a name.
+    async fn connections(&self) -> Vec<Arc<DiscoveryConnection>> {
+        let hosts = &self.options.addresses;
+        let lookups = join_all(hosts.iter().map(Address::servers)).await;
+        let mut by_host = self.by_host.lock();
+        for ((known, host), found) in by_host.iter_mut().zip(hosts).zip(lookups) {
+            // While DNS is down, the sentinels that are known may still answer.
+            let Some(found) = found.or_else(|| known.is_empty().then(|| vec![host.clone()])) else {
+                continue;
+            };
+            let connection = |address| match known.iter().find(|it| *it.address() == address) {
+                Some(connection) => connection.clone(),
+                None => DiscoveryConnection::new(&self.options.access, address, self.role.clone())
+                    .into(),
+            };
+            *known = found.into_iter().map(connection).collect();
+        }
+        by_host.concat()
+    }
+
+    async fn ask(&self, sentinel: &DiscoveryConnection) -> Result<Routes> {
         // During a failover the first answer has the new epoch, but still the old address.
         let mut questions = redis::pipe();
         for question in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
-            (questions.cmd("SENTINEL").arg(question)).arg(&options.service);
+            (questions.cmd("SENTINEL").arg(question)).arg(&self.options.service);
         }
-        let answers = questions.query_async(&mut (*driver).clone()).await;
         let (state, (host, port)): (HashMap<String, String>, (String, u16)) =
-            answers.map_err(from_driver)?;
+            sentinel.ask(&questions).await?;
         let epoch = (state.get("config-epoch")).and_then(|epoch| epoch.parse().ok());
         let primary = Address::new(&host, port);
         Ok(Routes::to_primary(primary, epoch.unwrap_or(0)))
-    }
-
-    async fn dial(
-        &self,
-        options: &SentinelOptions,
-        address: &Address,
-    ) -> Result<MultiplexedConnection> {
-        let doubt = self.doubt.clone();
-        let hear = move |push: PushInfo| {
-            if matches!(push.kind, PushKind::Message | PushKind::Disconnection) {
-                doubt.notify_one();
-            }
-            Ok::<(), Infallible>(())
-        };
-        let mut driver = options.dialer.dial(address, hear).await?;
-        let subscribed = driver.subscribe("+switch-master").await;
-        subscribed.map(|()| driver).map_err(from_driver)
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the line for each request, and follows the servers through failovers.
+//! Picks the connection for each request, and follows the primaries through failovers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,23 +8,28 @@ use distlock_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
+use crate::address::Address;
+use crate::batch::BatchedConnection;
 use crate::cluster;
-use crate::connection::Address;
+use crate::error::no_answer;
 use crate::layout::Slot;
-use crate::line::Line;
 use crate::options::{Options, Topology};
 use crate::routes::Routes;
 use crate::sentinel::Sentinels;
 
-/// The least time between two surveys.
-const SURVEY_PAUSE: Duration = Duration::from_millis(200);
+/// A managed connection limits one dial. This limits the several that finding a primary takes.
+const STARTUP_TIMEOUT: Duration = Duration::from_millis(4800);
+
+/// The least time between two refreshes of the routes.
+const REFRESH_PAUSE: Duration = Duration::from_millis(200);
 
 /// A deposed primary can go on answering, and a sentinel's message can be missed. So a client that
 /// is in use asks the sentinels again this often.
 const SENTINEL_RECHECK: Duration = Duration::from_secs(5);
 
-/// `WAIT` blocks its connection, so with `min_replicas` each of these has a line of its own.
+/// `WAIT` blocks its connection, so with `min_replicas` each of these has its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Traffic {
     Grants,
@@ -32,23 +37,31 @@ pub(crate) enum Traffic {
     Other,
 }
 
-/// The servers, as one handle of the store reaches them. Requests never wait for a survey: they go
-/// by the last one, and a failure starts the next.
+/// The servers, as one handle of the store reaches them. Requests never wait for a refresh of the
+/// routes: they go by the last one, and a failure starts the next.
 pub(crate) struct Servers {
-    map: Arc<Map>,
-    scouting: Mutex<Scouting>,
+    shared: Arc<Shared>,
+    refresher: Mutex<Refresher>,
 }
 
-struct Map {
+/// What requests share with the task that refreshes the routes.
+struct Shared {
     options: Arc<Options>,
-    /// Shared with the watchdog's handle.
+    /// Shared with the watchdog's handle too.
     routes: Arc<Mutex<Routes>>,
-    lines: Mutex<BTreeMap<(Address, Traffic), Arc<Line>>>,
-    sentinels: Option<Sentinels>,
-    doubt: Arc<Notify>,
+    connections: Mutex<BTreeMap<(Address, Traffic), Arc<BatchedConnection>>>,
+    discovery: Discovery,
+    refresh: Arc<Notify>,
 }
 
-struct Scouting {
+/// Where the routes come from.
+enum Discovery {
+    Fixed(Address),
+    Sentinels(Sentinels),
+    Cluster { seeds: Vec<Address> },
+}
+
+struct Refresher {
     task: JoinSet<()>,
     /// When the sentinels are next asked, even if nothing has failed.
     recheck_at: Instant,
@@ -57,35 +70,44 @@ struct Scouting {
 impl Servers {
     pub(crate) async fn connect(options: Arc<Options>) -> Result<Self> {
         let servers = Self::new(options, Arc::default());
-        servers.map.survey(0).await?;
-        servers.scouting.lock().recheck_at += SENTINEL_RECHECK;
-        // A cluster's survey has tried the login, and one dead node must not fail the rest.
-        if !servers.map.options.is_cluster() {
-            servers.line_for(0, Traffic::Grants)?.connect().await?;
-        }
+        let start = async {
+            servers.shared.refresh_routes(0).await?;
+            servers.refresher.lock().recheck_at += SENTINEL_RECHECK;
+            // Asking a cluster has tried the login, and one dead node must not fail the rest.
+            if !servers.options().is_cluster() {
+                let primary = servers.connection_for(0, Traffic::Grants).await?;
+                primary.managed().connect().await?;
+            }
+            Ok(())
+        };
+        let started = timeout(STARTUP_TIMEOUT, start).await;
+        started.unwrap_or_else(|_| Err(no_answer().with_server("the Redis servers")))?;
         Ok(servers)
     }
 
     /// The same servers, over connections that are opened on first use.
     pub(crate) fn fork(&self) -> Self {
-        Self::new(self.map.options.clone(), self.map.routes.clone())
+        Self::new(self.shared.options.clone(), self.shared.routes.clone())
     }
 
     fn new(options: Arc<Options>, routes: Arc<Mutex<Routes>>) -> Self {
-        let doubt = Arc::new(Notify::new());
-        let sentinels = match &options.topology {
-            Topology::Sentinel(sentinels) => Some(Sentinels::new(sentinels, doubt.clone())),
-            _ => None,
+        let refresh = Arc::new(Notify::new());
+        let discovery = match &options.topology {
+            Topology::Single(server) => Discovery::Fixed(server.clone()),
+            Topology::Sentinel(it) => Discovery::Sentinels(Sentinels::new(it, refresh.clone())),
+            Topology::Cluster { seeds } => Discovery::Cluster {
+                seeds: seeds.clone(),
+            },
         };
         Self {
-            map: Arc::new(Map {
+            shared: Arc::new(Shared {
                 options,
                 routes,
-                lines: Mutex::default(),
-                sentinels,
-                doubt,
+                connections: Mutex::default(),
+                discovery,
+                refresh,
             }),
-            scouting: Mutex::new(Scouting {
+            refresher: Mutex::new(Refresher {
                 task: JoinSet::new(),
                 recheck_at: Instant::now(),
             }),
@@ -93,88 +115,112 @@ impl Servers {
     }
 
     pub(crate) fn options(&self) -> &Options {
-        &self.map.options
+        &self.shared.options
     }
 
     pub(crate) fn primaries(&self) -> BTreeSet<Address> {
-        self.map.routes.lock().primaries()
+        self.shared.routes.lock().primaries()
     }
 
-    pub(crate) fn line_for(&self, slot: Slot, traffic: Traffic) -> Result<Arc<Line>> {
-        let routes = self.map.routes.lock();
-        let line = (routes.primary_of(slot).map(|to| self.line_to(to, traffic)))
-            .ok_or_else(|| Error::unavailable(format!("no node of the cluster has slot {slot}")));
-        self.noting_outage(line)
+    /// A server may keep old connections and refuse new ones. So if renewals or releases cannot
+    /// have their own, they use the one that the grant came over.
+    pub(crate) async fn connection_for(
+        &self,
+        slot: Slot,
+        traffic: Traffic,
+    ) -> Result<Arc<BatchedConnection>> {
+        let own = self.route(slot, traffic)?;
+        if self.options().min_replicas > 0
+            && own.managed().current().is_none()
+            && let Err(error) = self.note_outage(Box::pin(own.managed().connect()).await)
+        {
+            let grants = self.route(slot, Traffic::Grants)?;
+            return grants.managed().current().map(|_| grants).ok_or(error);
+        }
+        Ok(own)
     }
 
-    pub(crate) fn line_to(&self, address: &Address, traffic: Traffic) -> Arc<Line> {
-        self.keep_scouting();
-        let options = &self.map.options;
+    fn route(&self, slot: Slot, traffic: Traffic) -> Result<Arc<BatchedConnection>> {
+        let routes = self.shared.routes.lock();
+        let connection = (routes
+            .primary_of(slot)
+            .map(|to| self.connection_to(to, traffic)))
+        .ok_or_else(|| Error::unavailable(format!("no node of the cluster has slot {slot}")));
+        self.note_outage(connection)
+    }
+
+    pub(crate) fn connection_to(
+        &self,
+        address: &Address,
+        traffic: Traffic,
+    ) -> Arc<BatchedConnection> {
+        self.keep_routes_fresh();
+        let options = &self.shared.options;
         let (traffic, min_replicas) = match (traffic, options.min_replicas) {
             (Traffic::Other, _) | (_, 0) => (Traffic::Other, 0),
             replicated => replicated,
         };
-        let new_line = || Arc::new(Line::new(options.clone(), address.clone(), min_replicas));
-        let mut lines = self.map.lines.lock();
-        (lines
-            .entry((address.clone(), traffic))
-            .or_insert_with(new_line))
-        .clone()
+        let new = || BatchedConnection::new(options.clone(), address.clone(), min_replicas).into();
+        let mut connections = self.shared.connections.lock();
+        let connection = connections.entry((address.clone(), traffic));
+        connection.or_insert_with(new).clone()
     }
 
     /// Passes on an outcome. An outage may mean that the routes are out of date.
-    pub(crate) fn noting_outage<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn note_outage<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|error| {
             if error.kind() == ErrorKind::Unavailable {
-                self.map.doubt.notify_one();
+                self.shared.refresh.notify_one();
             }
         })
     }
 
+    /// Connections that still answer are kept, so one dead node of a cluster disturbs no other.
     pub(crate) fn reconnect(&self) {
-        (self.map.lines.lock().values()).for_each(|line| line.hang_up_if_stalled());
-        self.map.doubt.notify_one();
+        (self.shared.connections.lock().values()).for_each(|connection| connection.reconnect());
+        self.shared.refresh.notify_one();
     }
 
-    fn keep_scouting(&self) {
-        if matches!(self.map.options.topology, Topology::Single(_)) {
+    fn keep_routes_fresh(&self) {
+        if matches!(self.shared.discovery, Discovery::Fixed(_)) {
             return;
         }
-        let mut scouting = self.scouting.lock();
+        let mut refresher = self.refresher.lock();
         // The task ends with the runtime that it was started on.
-        scouting.task.try_join_next();
-        if scouting.task.is_empty() {
-            scouting.task.spawn(self.map.clone().scout());
+        refresher.task.try_join_next();
+        if refresher.task.is_empty() {
+            refresher
+                .task
+                .spawn(self.shared.clone().refresh_on_demand());
         }
-        if self.map.sentinels.is_some() && scouting.recheck_at <= Instant::now() {
-            scouting.recheck_at = Instant::now() + SENTINEL_RECHECK;
-            self.map.doubt.notify_one();
+        if matches!(self.shared.discovery, Discovery::Sentinels(_))
+            && refresher.recheck_at <= Instant::now()
+        {
+            refresher.recheck_at = Instant::now() + SENTINEL_RECHECK;
+            self.shared.refresh.notify_one();
         }
     }
 }
 
-impl Map {
-    async fn scout(self: Arc<Self>) {
+impl Shared {
+    async fn refresh_on_demand(self: Arc<Self>) {
         for round in 1.. {
-            self.doubt.notified().await;
-            if let Err(error) = self.survey(round).await {
-                tracing::debug!(%error, "cannot find out which Redis servers are primaries");
+            self.refresh.notified().await;
+            if let Err(error) = self.refresh_routes(round).await {
+                tracing::debug!("cannot find out which Redis servers are primaries: {error:#}");
             }
-            tokio::time::sleep(SURVEY_PAUSE).await;
+            sleep(REFRESH_PAUSE).await;
         }
     }
 
-    async fn survey(&self, round: usize) -> Result<()> {
+    async fn refresh_routes(&self, round: usize) -> Result<()> {
         let known = self.routes.lock().clone();
-        let found = match (&self.options.topology, &self.sentinels) {
-            (Topology::Single(server), _) => Routes::to_primary(server.clone(), 0),
-            (Topology::Cluster { seeds }, _) => {
-                cluster::survey(&self.options.dialer, seeds, &known, round).await?
+        let found = match &self.discovery {
+            Discovery::Fixed(server) => Routes::to_primary(server.clone(), 0),
+            Discovery::Sentinels(sentinels) => sentinels.discover(&known).await?,
+            Discovery::Cluster { seeds } => {
+                cluster::discover(&self.options.access, seeds, &known, round).await?
             }
-            (Topology::Sentinel(options), Some(sentinels)) => {
-                sentinels.survey(options, &known).await?
-            }
-            (Topology::Sentinel(_), None) => unreachable!("made together with the options"),
         };
         let mut routes = self.routes.lock();
         // The other handle may have heard of a failover in the meantime.
@@ -182,17 +228,12 @@ impl Map {
             *routes = found;
         }
         let primaries = routes.primaries();
-        let mut demoted = Vec::new();
-        self.lines.lock().retain(|(address, _), line| {
-            let is_primary = primaries.contains(address);
-            if !is_primary {
-                demoted.push(address.clone());
-                line.hang_up();
-            }
-            is_primary
-        });
+        let demoted: Vec<_> = (self.connections.lock())
+            .extract_if(.., |(address, _), _| !primaries.contains(address))
+            .collect();
         drop(routes);
-        for address in demoted {
+        for ((address, _), connection) in demoted {
+            connection.close();
             tracing::info!(%address, "leaving a Redis server that is no longer a primary");
         }
         Ok(())

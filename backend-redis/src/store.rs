@@ -1,4 +1,4 @@
-//! The trait.
+//! The store, and its requests.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,17 +10,15 @@ use distlock_core::backend::{
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
-use redis::{FromRedisValue, Value};
+use redis::{FromRedisValue, Value, cmd};
 use tokio::runtime::Handle;
 
-use crate::error::{from_driver, silent};
-use crate::line::Reply;
+use crate::batch::Reply;
+use crate::error::from_driver;
 use crate::options::Options;
 use crate::script::{Request, Verb};
 use crate::servers::{Servers, Traffic};
 use crate::{cluster, inspect, layout, warnings};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
 
 /// Locks on Redis or Valkey. Clones share their connections.
 ///
@@ -49,13 +47,11 @@ impl RedisStore {
 
     /// Connects to one server, with the address, login and TLS settings of the driver's client.
     pub async fn from_client(client: &redis::Client, scope: Scope) -> Result<Self> {
-        let server = client.get_connection_info().clone();
-        Self::open(Options::for_server(server, &scope)).await
+        Self::open(Options::from_client(client, &scope)).await
     }
 
     async fn open(options: Options) -> Result<Self> {
-        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, Servers::connect(Arc::new(options)));
-        let servers = Arc::new(connecting.await.map_err(|_| silent("Redis"))??);
+        let servers = Arc::new(Servers::connect(Arc::new(options)).await?);
         Ok(Self { servers })
     }
 
@@ -66,16 +62,19 @@ impl RedisStore {
             is_redirected,
         };
         let first = request(false);
-        let line = self.servers.line_for(first.keys.slot, traffic)?;
-        let mut reply = line.send(first).await;
+        let owner = self
+            .servers
+            .connection_for(first.keys.slot, traffic)
+            .await?;
+        let mut reply = owner.send(first).await;
         // An ASK is good for one request: only the slot's owner knows which keys have left it.
         if let Err(error) = &reply
-            && let Some(importer) = cluster::redirection(error, line.address())
+            && let Some(importer) = cluster::redirection(error, owner.address())
         {
-            let line = self.servers.line_to(&importer, traffic);
-            reply = Box::pin(line.send(request(true))).await;
+            let importer = self.servers.connection_to(&importer, traffic);
+            reply = Box::pin(importer.send(request(true))).await;
         }
-        self.servers.noting_outage(reply)
+        self.servers.note_outage(reply)
     }
 
     async fn remove(&self, name: &Name, verb: Verb) -> Result<Released> {
@@ -86,9 +85,9 @@ impl RedisStore {
         })
     }
 
-    /// A grant that does not count yet stays in the store, where it keeps its turn. The client asks
+    /// A grant that does not count yet stays in the store, where it keeps its place. The client asks
     /// again, or releases it on giving up. Undoing it from here could arrive after that next request.
-    fn standing(&self, claim: &Claim, reply: Reply) -> Result<Acquired> {
+    fn acquired(&self, claim: &Claim, reply: Reply) -> Result<Acquired> {
         let options = self.servers.options();
         let grace_left = reply.connection.grace_left();
         let (token, recheck_in) = match (&reply.value, grace_left) {
@@ -119,8 +118,8 @@ impl RedisStore {
         let place = Place::new(Token::new(token), validity).recheck_in(recheck_in);
         let must_confirm_hand_off = options.min_replicas > 0 || grace_left.is_some();
         Ok(Acquired::Queued(match reply.wakeup {
-            Some(bell) if must_confirm_hand_off => place.woken_by(bell.map(|_| Wake::Recheck)),
-            Some(bell) => place.woken_by(bell),
+            Some(wakeup) if must_confirm_hand_off => place.woken_by(wakeup.map(|_| Wake::Recheck)),
+            Some(wakeup) => place.woken_by(wakeup),
             None => place,
         }))
     }
@@ -131,13 +130,13 @@ impl DistLock for RedisStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
         let verb = Verb::Acquire(claim.clone());
         let reply = self.send(claim.name(), verb, Traffic::Grants).await?;
-        self.servers.noting_outage(self.standing(claim, reply))
+        self.servers.note_outage(self.acquired(claim, reply))
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let verb = Verb::Renew(renewal.clone());
         let reply = (self.send(renewal.claim.name(), verb, Traffic::Renewals)).await?;
-        let replicated = self.servers.noting_outage(reply.require_replicas());
+        let replicated = self.servers.note_outage(reply.require_replicas());
         let validity = self.servers.options().validity(renewal.claim.lease());
         match reply.parse()? {
             true => replicated.map(|()| Renewed::ValidFor(validity)),
@@ -164,6 +163,13 @@ impl DistLock for RedisStore {
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
         let servers = Arc::new(self.servers.fork());
         Some(Arc::new(Self { servers }))
+    }
+
+    async fn ping(&self, name: &Name) -> Result<()> {
+        let slot = self.servers.options().layout.keys(name).slot;
+        let connection = self.servers.connection_for(slot, Traffic::Renewals).await?;
+        self.servers
+            .note_outage(connection.query(&cmd("PING")).await)
     }
 
     fn reconnect(&self) {

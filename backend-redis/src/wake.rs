@@ -10,155 +10,113 @@ use distlock_core::backend::{Waiters, Wake};
 use distlock_core::{ErrorKind, Name, Result};
 use redis::aio::{AsyncPushSender, MultiplexedConnection};
 use redis::{PushInfo, PushKind, RedisResult, Value, cmd};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::error::from_driver;
 use crate::layout::{redisson_channel, slot_of};
 
-/// How often a connection that has waiters is tested, and how long it has to answer.
+/// Waiters send no request that could reveal a silent connection. So one that has waiters is tested
+/// this often, and has this long to answer.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_millis(1500);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// The driver cannot leave a shard channel, so a connection with more unwanted ones is replaced.
 const MAX_UNWANTED_SHARD_CHANNELS: usize = 64;
 
-enum Event {
+/// What the task that keeps the subscriptions is told.
+pub(crate) enum Event {
     /// A claim waits for a lock that Redisson holds.
     Follow(Name),
-    /// Something came on one of Redisson's channels.
-    Heard(String),
+    /// Something came on this channel of Redisson's.
+    Message(String),
 }
 
-/// The receiving side of a connection that is being opened.
-pub(crate) struct Inbox {
-    subscription: Subscription,
-    notified: Notified,
-    post: mpsc::UnboundedSender<Event>,
-    events: mpsc::UnboundedReceiver<Event>,
-}
-
-/// The receiving side of an open connection.
+/// The receiving side of one connection.
 pub(crate) struct Listener {
-    notified: Notified,
-    post: mpsc::UnboundedSender<Event>,
-    _watch: JoinSet<()>,
-}
-
-/// The client's own channel.
-struct Subscription {
+    /// The client's own channel.
     channel: String,
-    is_active: bool,
-}
-
-/// Those who count on one connection.
-#[derive(Clone)]
-struct Notified {
     waiters: Waiters,
-    is_deaf: Arc<AtomicBool>,
+    is_open: AtomicBool,
+    events: UnboundedSender<Event>,
 }
 
 /// Lives in the driver's task, so it is dropped however the connection ends.
-struct Deliverer {
-    channel: String,
-    notified: Notified,
-    post: mpsc::UnboundedSender<Event>,
-}
+struct PushHandler(Arc<Listener>);
 
 /// The task that tests the connection and keeps its subscriptions.
-struct Watch {
+struct Subscriptions {
+    listener: Arc<Listener>,
     driver: MultiplexedConnection,
-    subscription: Subscription,
-    notified: Notified,
     is_cluster: bool,
+    has_own_channel: bool,
+    /// Redisson's channels.
     followed: HashSet<String>,
 }
 
-impl Inbox {
-    /// Also returns what the driver must give its messages to.
-    pub(crate) fn new(channel: String, waiters: Waiters) -> (Self, impl AsyncPushSender) {
-        let (post, events) = mpsc::unbounded_channel();
-        let notified = Notified {
+impl Listener {
+    /// The receiver is for [`subscribe`](Self::subscribe).
+    pub(crate) fn new(channel: String, waiters: Waiters) -> (Arc<Self>, UnboundedReceiver<Event>) {
+        let (events, receiver) = unbounded_channel();
+        let listener = Self {
+            channel,
             waiters,
-            is_deaf: Arc::default(),
-        };
-        let deliverer = Deliverer {
-            channel: channel.clone(),
-            notified: notified.clone(),
-            post: post.clone(),
-        };
-        let deliver = move |push| {
-            deliverer.deliver(push);
-            Ok::<(), Infallible>(())
-        };
-        let inbox = Self {
-            subscription: Subscription {
-                channel,
-                is_active: false,
-            },
-            notified,
-            post,
+            is_open: AtomicBool::new(true),
             events,
         };
-        (inbox, deliver)
+        (Arc::new(listener), receiver)
     }
 
+    /// What the driver must give its messages to.
+    pub(crate) fn push_handler(self: &Arc<Self>) -> impl AsyncPushSender + use<> {
+        let handler = PushHandler(self.clone());
+        move |push| {
+            handler.handle(push);
+            Ok::<(), Infallible>(())
+        }
+    }
+
+    /// Subscribes, and starts the task that keeps the subscriptions.
+    ///
     /// Fails only for a missing right. A server that is out of memory refuses too, and holders must
     /// still reach it to renew and release.
-    pub(crate) async fn subscribe(&mut self, mut driver: MultiplexedConnection) -> Result<()> {
-        match self.subscription.start(&mut driver).await {
-            Err(error) if error.kind() == ErrorKind::Denied => Err(error),
-            _ => Ok(()),
-        }
-    }
-
-    pub(crate) fn listen(self, driver: MultiplexedConnection, is_cluster: bool) -> Listener {
-        let watch = Watch {
+    pub(crate) async fn subscribe(
+        self: &Arc<Self>,
+        driver: MultiplexedConnection,
+        events: UnboundedReceiver<Event>,
+        is_cluster: bool,
+    ) -> Result<JoinSet<()>> {
+        let mut subscriptions = Subscriptions {
+            listener: self.clone(),
             driver,
-            subscription: self.subscription,
-            notified: self.notified.clone(),
             is_cluster,
+            has_own_channel: false,
             followed: HashSet::new(),
         };
-        let mut task = JoinSet::new();
-        task.spawn(watch.run(self.events));
-        Listener {
-            notified: self.notified,
-            post: self.post,
-            _watch: task,
+        match subscriptions.subscribe_to_own_channel().await {
+            Err(error) if error.kind() == ErrorKind::Denied => Err(error),
+            _ => Ok(JoinSet::from_iter([subscriptions.run(events)])),
         }
     }
-}
 
-impl Listener {
-    /// Whether the connection has ended or gone silent, and must be replaced.
-    pub(crate) fn is_deaf(&self) -> bool {
-        self.notified.is_deaf.load(Ordering::Acquire)
+    /// False once the connection has ended or missed its heartbeat.
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open.load(Ordering::Acquire)
     }
 
     /// Wakes a claim on this lock when Redisson releases it.
     pub(crate) fn follow_redisson(&self, name: &Name) {
-        _ = self.post.send(Event::Follow(name.clone()));
+        _ = self.events.send(Event::Follow(name.clone()));
     }
-}
 
-impl Subscription {
-    async fn start(&mut self, driver: &mut MultiplexedConnection) -> Result<()> {
-        let answer = driver.subscribe(&self.channel).await.map_err(from_driver);
-        self.is_active = answer.is_ok();
-        answer.inspect_err(|error| tracing::debug!(%error, "cannot subscribe, so waiters poll"))
-    }
-}
-
-impl Notified {
-    fn abandon_connection(&self) {
-        self.is_deaf.store(true, Ordering::Release);
+    fn close(&self) {
+        self.is_open.store(false, Ordering::Release);
         self.waiters.wake_all();
     }
 
-    /// One claim per lock is enough, because any request hands a free lock to the first in line.
-    fn ring_one_per_lock(&self, channels: &HashSet<String>) {
+    /// One claim per lock is enough, because any request hands a free lock to the first waiter.
+    fn wake_one_per_lock(&self, channels: &HashSet<String>) {
         let mut oldest = HashMap::new();
         for claim in self.waiters.claims() {
             oldest.entry(claim.name().clone()).or_insert(claim.id());
@@ -171,76 +129,83 @@ impl Notified {
     }
 }
 
-impl Deliverer {
-    fn deliver(&self, push: PushInfo) -> Option<()> {
+impl PushHandler {
+    fn handle(&self, push: PushInfo) -> Option<()> {
         let text = |index: usize| match push.data.get(index)? {
             Value::BulkString(bytes) => str::from_utf8(bytes).ok(),
             _ => None,
         };
         match push.kind {
             // The message is `<id> <token>` after a hand-off, and otherwise `<id>`.
-            PushKind::Message if text(0)? == self.channel => {
+            PushKind::Message if text(0)? == self.0.channel => {
                 let (id, wake) = match text(1)?.split_once(' ') {
                     Some((id, token)) => (id, Wake::Granted(token.parse().ok()?)),
                     None => (text(1)?, Wake::Recheck),
                 };
-                self.notified.waiters.wake(id.parse().ok()?, wake);
+                self.0.waiters.wake(id.parse().ok()?, wake);
             }
             PushKind::Message | PushKind::SMessage => {
-                _ = self.post.send(Event::Heard(text(0)?.to_owned()));
+                _ = self.0.events.send(Event::Message(text(0)?.to_owned()));
             }
             // The server ends a subscription to a shard channel whose slot has moved.
-            PushKind::SUnsubscribe => self.notified.abandon_connection(),
+            PushKind::SUnsubscribe => self.0.close(),
             _ => {}
         }
         Some(())
     }
 }
 
-impl Drop for Deliverer {
+impl Drop for PushHandler {
     fn drop(&mut self) {
-        self.notified.abandon_connection();
+        self.0.close();
     }
 }
 
-impl Watch {
-    async fn run(mut self, mut events: mpsc::UnboundedReceiver<Event>) {
+impl Subscriptions {
+    async fn subscribe_to_own_channel(&mut self) -> Result<()> {
+        let answer = self.driver.subscribe(&self.listener.channel).await;
+        self.has_own_channel = answer.is_ok();
+        (answer.map_err(from_driver))
+            .inspect_err(|error| tracing::debug!("cannot subscribe, so waiters poll: {error:#}"))
+    }
+
+    async fn run(mut self, mut events: UnboundedReceiver<Event>) {
         let mut heartbeat = interval(HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         heartbeat.reset();
-        let mut news = Vec::new();
+        let mut received = Vec::new();
         loop {
             let outcome = tokio::select! {
-                _ = heartbeat.tick() => timeout(PATIENCE, self.check()).await,
-                1.. = events.recv_many(&mut news, usize::MAX) => {
-                    timeout(PATIENCE, self.handle(std::mem::take(&mut news))).await
+                _ = heartbeat.tick() => timeout(HEARTBEAT_TIMEOUT, self.check()).await,
+                1.. = events.recv_many(&mut received, usize::MAX) => {
+                    timeout(HEARTBEAT_TIMEOUT, self.handle(std::mem::take(&mut received))).await
                 }
             };
             let is_fit = matches!(outcome, Ok(Ok(true)));
             if !is_fit {
                 tracing::debug!(?outcome, "giving up a connection to Redis");
-                return self.notified.abandon_connection();
+                return self.listener.close();
             }
         }
     }
 
     /// Whether the connection is worth keeping.
     async fn check(&mut self) -> RedisResult<bool> {
-        if !self.notified.waiters.is_empty() {
-            if self.subscription.is_active {
+        if !self.listener.waiters.is_empty() {
+            if self.has_own_channel {
                 // Any answer will do, even a refusal.
                 self.driver.send_packed_command(&cmd("PING")).await?;
             } else {
                 // Whether or not it works this time, the waiters have heard nothing so far.
-                _ = self.subscription.start(&mut self.driver).await;
-                self.notified.waiters.wake_all();
+                _ = self.subscribe_to_own_channel().await;
+                self.listener.waiters.wake_all();
             }
         }
         if self.followed.is_empty() {
             return Ok(true);
         }
         let mut unwanted = self.followed.clone();
-        for claim in self.notified.waiters.claims() {
+        for claim in self.listener.waiters.claims() {
             unwanted.remove(&redisson_channel(claim.name()));
         }
         if self.is_cluster {
@@ -262,7 +227,7 @@ impl Watch {
         };
         for event in events {
             match event {
-                Event::Heard(channel) => _ = changed.insert(channel),
+                Event::Message(channel) => _ = changed.insert(channel),
                 Event::Follow(name) => {
                     let channel = redisson_channel(&name);
                     // Redisson cannot use a name whose channel is in another slot.
@@ -284,7 +249,7 @@ impl Watch {
             }
         }
         if !changed.is_empty() {
-            self.notified.ring_one_per_lock(&changed);
+            self.listener.wake_one_per_lock(&changed);
         }
         Ok(true)
     }

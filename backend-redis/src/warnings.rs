@@ -11,15 +11,24 @@ use crate::servers::{Servers, Traffic};
 
 type Settings = HashMap<String, String>;
 
+/// The settings with which the append-only file is synced at every write.
+const SYNCED: [(&str, &str); 2] = [
+    ("appendfsync", "always"),
+    ("no-appendfsync-on-rewrite", "no"),
+];
+
 pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
     let ask = |primary| async move {
-        let line = servers.line_to(&primary, Traffic::Other);
-        let info: InfoDict = servers.noting_outage(line.query(&cmd("INFO")).await)?;
+        let connection = servers.connection_to(&primary, Traffic::Other);
+        let info: InfoDict = servers.note_outage(connection.query(&cmd("INFO")).await)?;
         // Hosted servers often forbid CONFIG.
-        let fsync = line
-            .query::<Settings>(cmd("CONFIG").arg("GET").arg("appendfsync"))
-            .await;
-        let syncs_always = fsync.is_ok_and(|it| it.values().any(|value| value == "always"));
+        let get = cmd("CONFIG")
+            .arg("GET")
+            .arg(&SYNCED.map(|(name, _)| name))
+            .take();
+        let settings: Settings = connection.query(&get).await.unwrap_or_default();
+        let is_set = |(name, value): (&str, &str)| settings.get(name).is_some_and(|it| it == value);
+        let syncs_always = SYNCED.into_iter().all(is_set);
         Result::<_>::Ok(of_server(&info, syncs_always, servers.options()))
     };
     let mut warnings = of_url(servers.options());
@@ -39,7 +48,7 @@ pub(crate) async fn collect(servers: &Servers) -> Result<Vec<String>> {
 
 fn of_url(options: &Options) -> Vec<String> {
     let mut warnings = Vec::new();
-    if options.dialer.skips_verification() {
+    if options.access.skips_verification() {
         warnings.push(
             "With #insecure, the server's certificate is not verified, so anyone on the network \
              path can pose as the server and read the password; use tls_ca= if you can."
@@ -71,7 +80,8 @@ fn of_server(info: &InfoDict, syncs_always: bool, options: &Options) -> Vec<Stri
     if (number("aof_enabled") == 0 || !syncs_always) && options.restart_grace.is_zero() {
         warnings.push(
             "No append-only file is known to be synced at each write, so a restart can forget held \
-             locks; set appendonly yes and appendfsync always, or add restart_grace to the URL."
+             locks; set appendonly yes, appendfsync always and no-appendfsync-on-rewrite no, or add \
+             restart_grace to the URL."
                 .to_owned(),
         );
     }

@@ -85,7 +85,7 @@ pub(crate) async fn certificates_are_verified_both_ways(
         format!("{address}?{}", options.join("&"))
     };
     let untrusted = cx.open(&without(&["tls_ca"])).await;
-    assert!(fails_as(ErrorKind::Denied, untrusted).contains("certificate"));
+    assert!(fails_as(ErrorKind::Denied, untrusted).contains("tls_ca="));
     // The server's refusal comes after the handshake, and the reset that follows can overtake it.
     assert!(cx.open(&without(&["tls_cert", "tls_key"])).await.is_err());
     let verified = cx.open(&without(&[])).await?;

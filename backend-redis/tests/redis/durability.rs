@@ -214,8 +214,15 @@ pub(crate) async fn unsafe_settings_are_warned_of(
         panic!("a server with the defaults deserves one warning")
     };
     assert!(forgetful.contains("append-only"));
-    for (fsync, warnings) in [("everysec", 1), ("always", 0)] {
+    for (fsync, skips, warnings) in [
+        ("everysec", "no", 1),
+        ("always", "yes", 1),
+        ("always", "no", 0),
+    ] {
         let set = |aof| ["CONFIG", "SET", "appendonly", aof, "appendfsync", fsync];
+        admin
+            .exec(&["CONFIG", "SET", "no-appendfsync-on-rewrite", skips])
+            .await?;
         admin.exec(&set("yes")).await?;
         let found = store.warnings().await;
         admin.exec(&set("no")).await?;

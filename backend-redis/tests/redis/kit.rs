@@ -1,6 +1,7 @@
 //! What the cases share.
 
 use std::fmt::Debug;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
@@ -9,6 +10,7 @@ use distlock_core::{Client, ErrorKind, Mode, Name, Token};
 use distlock_testbed::Testbed;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, FromRedisValue};
+use tokio::net::{TcpStream, UnixListener};
 use tokio::time::{Instant, sleep};
 
 /// A lease so long that nothing in a case can be due to its expiry, or to a waiter's refresh.
@@ -60,10 +62,30 @@ impl Admin {
     pub(crate) async fn exec(&self, words: &[&str]) -> Result<()> {
         self.run(words).await
     }
+
+    pub(crate) async fn setting(&self, name: &str) -> Result<String> {
+        let (_name, value): (String, String) = self.run(&["CONFIG", "GET", name]).await?;
+        Ok(value)
+    }
 }
 
 pub(crate) async fn endpoints(testbed: &Testbed) -> Result<Vec<Endpoint>> {
     Ok(StoreUrl::parse(&testbed.bare_url().await?)?.endpoints()?)
+}
+
+/// The URL of a Unix socket in `folder` that leads to the server.
+pub(crate) async fn forwarding_socket(folder: &Path, testbed: &Testbed) -> Result<String> {
+    let path = folder.join("redis.sock");
+    let (socket, server) = (UnixListener::bind(&path)?, testbed.endpoints().await?[0]);
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = socket.accept().await {
+            tokio::spawn(async move {
+                tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(server).await?)
+                    .await
+            });
+        }
+    });
+    Ok(format!("redis+unix://{}", path.display()))
 }
 
 pub(crate) fn key(namespace: &str, name: &str) -> String {
@@ -81,7 +103,7 @@ pub(crate) fn granted(answer: Acquired) -> Result<Token> {
     }
 }
 
-/// Checks the kind of an error, and returns its text.
+/// Checks the kind of an error, and returns its text and its sources'.
 #[track_caller]
 pub(crate) fn fails_as<T, E: Into<anyhow::Error> + Debug>(
     kind: ErrorKind,
@@ -91,8 +113,8 @@ pub(crate) fn fails_as<T, E: Into<anyhow::Error> + Debug>(
         panic!("succeeded, and should have failed as {kind}")
     };
     let error: distlock_core::Error = error.into().downcast().expect("one of our errors");
-    assert_eq!(error.kind(), kind, "{error}");
-    error.to_string()
+    assert_eq!(error.kind(), kind, "{error:#}");
+    format!("{error:#}")
 }
 
 pub(crate) async fn until(

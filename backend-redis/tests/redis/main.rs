@@ -1,6 +1,7 @@
 //! The conformance suite on every Redis set-up, and the cases that are about Redis alone.
 
 mod access;
+mod credentials;
 mod durability;
 mod kit;
 mod layout;
@@ -53,6 +54,9 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         access::a_forbidden_name_fails_only_its_own_request,
         access::a_user_without_channels_is_denied_at_once,
         access::a_user_who_cannot_set_expiry_leaves_nothing_locked,
+        credentials::a_hold_outlives_a_password_changed_after_the_grant,
+        credentials::a_file_and_a_callback_are_read_at_each_login,
+        credentials::the_drivers_client_keeps_its_login_and_database,
         durability::an_unreplicated_grant_is_refused_and_undone,
         durability::no_guard_is_valid_for_longer_than_the_restart_grace,
         layout::the_helper_key_is_as_documented,
@@ -65,6 +69,8 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         urls::the_wrong_topology_is_named,
     );
     with!(target, disturbing_case:
+        credentials::certificates_for_a_name_are_replaced_under_a_holder,
+        credentials::a_server_at_maxclients_is_full_and_keeps_its_holders,
         durability::a_grant_that_waits_for_replicas_holds_up_no_renewal,
         durability::grants_wait_out_the_restart_grace,
         durability::a_full_server_still_renews_and_releases,
@@ -90,6 +96,10 @@ fn without(command: &str) -> Target<Testbed> {
 
 fn sentinel() -> Target<Testbed> {
     let target = with!(target(Setup::RedisSentinel), case:
+        credentials::a_hold_outlives_a_password_changed_after_the_grant,
+        credentials::a_file_and_a_callback_are_read_at_each_login,
+        credentials::the_sentinels_file_is_read_at_each_login,
+        credentials::the_grants_connection_serves_when_no_other_can_be_had,
         urls::the_wrong_topology_is_named,
         urls::sentinels_have_their_own_login,
     );
@@ -101,9 +111,12 @@ fn sentinel() -> Target<Testbed> {
 
 fn cluster() -> Target<Testbed> {
     let target = with!(target_with_neighbours(Setup::RedisCluster), case:
+        credentials::a_hold_outlives_a_password_changed_after_the_grant,
+        credentials::a_file_and_a_callback_are_read_at_each_login,
         urls::the_wrong_topology_is_named,
     );
     with!(target, disturbing_case:
+        credentials::certificates_for_a_name_are_replaced_under_a_holder,
         topology::a_hold_and_a_waiter_follow_their_slot,
         topology::a_hand_off_that_fails_midway_is_not_announced,
         topology::a_frozen_node_stalls_no_other,

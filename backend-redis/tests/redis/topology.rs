@@ -76,7 +76,7 @@ pub(crate) async fn a_client_dials_again_when_its_server_is_demoted(
 
             fails_as(ErrorKind::Unavailable, refused);
             let text = fails_as(ErrorKind::Unavailable, dialed_again);
-            assert!(text.ends_with("is a replica"), "{text}");
+            assert!(text.contains("is a replica"), "{text}");
         }
     }
     Ok(())

@@ -9,9 +9,9 @@ use distlock_core::{Client, ErrorKind};
 use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::net::TcpListener;
 
-use crate::kit::{Admin, PAGE, endpoints, fails_as};
+use crate::kit::{Admin, PAGE, endpoints, fails_as, forwarding_socket};
 
 pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -32,12 +32,21 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("redis", "?restart_grace=5ms", "at least 100 ms"),
         ("valkeys", "?tls_ca=/no/such/file", "cannot read tls_ca"),
         ("rediss", "?tls_ca=Cargo.toml#insecure", "leave one"),
+        ("rediss", "?tls_server_name=a#insecure", "leave one"),
+        ("rediss", "?tls_server_name=a:1", "tls_server_name"),
+        ("rediss", "?tls_server_name=a..b", "tls_server_name"),
+        ("redis", "?password_file=Cargo.toml", "keep one"),
+        (
+            "redis+sentinel",
+            "/locks?sentinel_password_file=/no/such/file",
+            "cannot read sentinel_password_file",
+        ),
         ("rediss", "#unsafe", "only #insecure"),
         ("rediss", "?tls_key=Cargo.toml", "go together"),
         (
             "rediss",
             "?tls_cert=Cargo.toml&tls_key=Cargo.toml",
-            "bad file",
+            "not a PEM file",
         ),
         ("redis+sentinel", "", "service"),
         ("valkey+sentinel", "/locks/one", "database"),
@@ -74,17 +83,8 @@ pub(crate) async fn the_drivers_client_and_a_socket_reach_the_same_locks(
     assert!(client.lock("a").try_acquire().await?.is_none());
 
     let folder = tempfile::tempdir()?;
-    let path = folder.path().join("redis.sock");
-    let (socket, server) = (UnixListener::bind(&path)?, testbed.endpoints().await?[0]);
-    tokio::spawn(async move {
-        let (mut near, _) = socket.accept().await?;
-        tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(server).await?).await
-    });
-    let url = format!(
-        "redis+unix://{}?db=0&namespace={}",
-        path.display(),
-        cx.namespace()
-    );
+    let socket = forwarding_socket(folder.path(), &testbed).await?;
+    let url = format!("{socket}?db=0&namespace={}", cx.namespace());
     assert!(!cx.connect(&url).await?.status("a").await?.is_free());
     Ok(())
 }
@@ -98,10 +98,7 @@ pub(crate) async fn the_wrong_topology_is_named(cx: Context, testbed: Arc<Testbe
             let sentinel = testbed.endpoints().await?[0];
             (format!("redis://{sentinel}"), "redis+sentinel://")
         }
-        _ => (
-            format!("redis+cluster://{server}"),
-            "cluster support disabled",
-        ),
+        _ => (format!("redis+cluster://{server}"), "use redis://"),
     };
     let text = fails_as(ErrorKind::Invalid, cx.open(&url).await);
     assert!(text.contains(cause), "{text}");

@@ -1,17 +1,19 @@
-//! One connection's worth of traffic to one server, sent in batches.
+//! Sends requests to one server in batches, as runs of the Lua script.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use distlock_core::backend::{
-    Batcher, Carrier, Priority, Progress, Redial, Waiters, Wakeup, async_trait,
+    Batcher, Carrier, Dialer, ManagedConnection, Priority, Waiters, Wakeup, async_trait,
 };
-use distlock_core::{Error, ErrorKind, Result};
+use distlock_core::{Error, Result};
 use redis::{Cmd, FromRedisValue, Pipeline, Value, cmd};
 use uuid::Uuid;
 
-use crate::connection::{Address, Connection, query};
-use crate::error::from_driver;
+use crate::address::Address;
+use crate::connection::{Connection, RedisDialer, query};
+use crate::error::{from_driver, no_longer_primary};
 use crate::options::Options;
 use crate::script::{self, Eval, Request, Verb};
 
@@ -26,100 +28,97 @@ const REPLICA_WAIT_MILLIS: u32 = 300;
 /// What a primary answers once it has become a replica.
 const DEMOTED: [&str; 3] = ["READONLY", "LOADING", "MASTERDOWN"];
 
-pub(crate) struct Line(Batcher<Courier>);
+/// A managed connection to one server, and the requests that wait for it.
+pub(crate) struct BatchedConnection(Batcher<ScriptCarrier>);
 
 /// The script's answer to one request.
 pub(crate) struct Reply {
     pub(crate) value: Value,
-    /// Whether as many replicas as the line asks for have what the request wrote.
-    pub(crate) is_replicated: bool,
+    /// Whether as many replicas as the connection waits for have what the request wrote.
+    is_replicated: bool,
     pub(crate) connection: Arc<Connection>,
-    /// For a claim that queues. It was installed before the request left, so it misses nothing.
+    /// For a claim that queues. It was registered before the request left, so it misses nothing.
     pub(crate) wakeup: Option<Wakeup>,
 }
 
-struct Courier {
-    options: Arc<Options>,
-    address: Address,
+struct ScriptCarrier {
+    managed: ManagedConnection<RedisDialer>,
     min_replicas: u16,
-    /// Outlives connections, so that a late request from an old one still names a live channel.
-    listener_id: String,
-    waiters: Waiters,
-    connection: Redial<Connection>,
-    progress: Progress,
+    is_closed: AtomicBool,
 }
 
-impl Line {
+impl BatchedConnection {
     pub(crate) fn new(options: Arc<Options>, address: Address, min_replicas: u16) -> Self {
-        let courier = Courier {
+        let login = options.access.login.clone();
+        let dialer = RedisDialer {
             options,
             address,
-            min_replicas,
             listener_id: Uuid::new_v4().simple().to_string(),
             waiters: Waiters::default(),
-            connection: Redial::default(),
-            progress: Progress::default(),
         };
-        Self(Batcher::new(courier, LANES, MAX_BATCH))
+        let carrier = ScriptCarrier {
+            managed: ManagedConnection::new(dialer, login),
+            min_replicas,
+            is_closed: AtomicBool::new(false),
+        };
+        Self(Batcher::new(carrier, LANES, MAX_BATCH))
     }
 
-    pub(crate) async fn connect(&self) -> Result<()> {
-        self.0.carrier().connection().await.map(drop)
+    pub(crate) fn managed(&self) -> &ManagedConnection<RedisDialer> {
+        &self.0.carrier().managed
     }
 
     pub(crate) fn address(&self) -> &Address {
-        &self.0.carrier().address
+        &self.managed().dialer().address
     }
 
     pub(crate) async fn send(&self, request: Request) -> Result<Reply> {
         let wakeup = match &request.verb {
-            Verb::Acquire(claim) if claim.queues() => {
-                Some(self.0.carrier().waiters.register(claim))
-            }
+            Verb::Acquire(claim) if claim.queues() => Some(self.waiters().register(claim)),
             _ => None,
         };
-        let reply = self.0.submit(request).await??;
+        let reply = self.0.submit(request).await?;
+        let reply = reply.map_err(|error| error.with_server(self.managed().dialer().server()))?;
         Ok(Reply { wakeup, ..reply })
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
-        let courier = self.0.carrier();
-        let exchange = async {
-            let connection = courier.connection().await?;
-            query(&connection.driver, command)
-                .await
-                .inspect_err(|error| {
-                    if error.kind() == ErrorKind::Unavailable {
-                        courier.connection.discard(&connection);
-                    }
-                })
-        };
-        courier.progress.track(exchange).await
+        let ask =
+            |connection: Arc<Connection>| async move { query(&connection.driver, command).await };
+        self.managed().exchange(ask).await
     }
 
-    /// Leaves a healthy line alone, so that one dead server of a cluster disturbs no other.
-    pub(crate) fn hang_up_if_stalled(&self) {
-        if self.0.carrier().progress.is_stalled() {
-            self.hang_up();
+    pub(crate) fn reconnect(&self) {
+        if self.managed().reconnect() {
+            self.waiters().wake_all();
         }
     }
 
-    pub(crate) fn hang_up(&self) {
-        let courier = self.0.carrier();
-        courier.connection.reset();
-        courier.progress.give_up();
-        self.0.abort();
-        courier.waiters.wake_all();
+    /// For a server that is no longer a primary. It may not know that itself, and would go on
+    /// granting, so the requests that still wait fail and do not dial it again.
+    pub(crate) fn close(&self) {
+        self.0.carrier().is_closed.store(true, Ordering::Release);
+        self.managed().disconnect();
+        self.waiters().wake_all();
+    }
+
+    fn waiters(&self) -> &Waiters {
+        &self.managed().dialer().waiters
     }
 }
 
 #[async_trait]
-impl Carrier for Courier {
+impl Carrier for ScriptCarrier {
     type Request = Request;
     type Reply = Result<Reply>;
 
     async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
-        self.progress.track(self.run(&batch)).await
+        if self.is_closed.load(Ordering::Acquire) {
+            let server = self.managed.dialer().server();
+            return Err(no_longer_primary().with_server(server));
+        }
+        let run = |connection| self.run(connection, &batch);
+        self.managed.exchange(run).await
     }
 
     fn priority(&self, request: &Request) -> Priority {
@@ -131,34 +130,20 @@ impl Carrier for Courier {
     }
 }
 
-impl Courier {
-    async fn connection(&self) -> Result<Arc<Connection>> {
-        let open = || {
-            self.progress.allow_for_dialing();
-            let (id, waiters) = (&self.listener_id, &self.waiters);
-            Box::pin(Connection::open(&self.options, &self.address, id, waiters))
-        };
-        let connection = self.connection.get(open).await?;
-        if !connection.listener.is_deaf() {
-            return Ok(connection);
-        }
-        self.connection.discard(&connection);
-        self.connection.get(open).await
-    }
-
+impl ScriptCarrier {
     /// Sends again only calls that the server has refused to start.
-    async fn run(&self, batch: &[Request]) -> Result<Vec<Result<Reply>>> {
-        let connection = self
-            .connection()
-            .await
-            .map_err(|error| error.with_unsent(true))?;
+    async fn run(
+        &self,
+        connection: Arc<Connection>,
+        batch: &[Request],
+    ) -> Result<Vec<Result<Reply>>> {
         let mut values = vec![Value::Nil; batch.len()];
         let mut calls = self.group(batch);
         let (mut is_replicated, mut has_loaded) = (false, false);
         let mut eval = Eval::ByHash;
         while !calls.is_empty() {
             let answers;
-            (answers, is_replicated) = self.exchange(&connection, batch, &calls, eval).await?;
+            (answers, is_replicated) = self.round_trip(&connection, batch, &calls, eval).await?;
             let mut lacks_script = false;
             for (call, answer) in std::mem::take(&mut calls).into_iter().zip(answers) {
                 match answer {
@@ -201,7 +186,7 @@ impl Courier {
 
     /// The positions of the requests that can share a call: on a cluster, those of one slot.
     fn group(&self, batch: &[Request]) -> Vec<Vec<usize>> {
-        if !self.options.is_cluster() {
+        if !self.managed.dialer().options.is_cluster() {
             return vec![(0..batch.len()).collect()];
         }
         let mut by_slot = BTreeMap::<_, Vec<_>>::new();
@@ -215,14 +200,15 @@ impl Courier {
         by_slot.into_values().collect()
     }
 
-    /// One round trip: the answer to each call, and whether enough replicas have followed.
-    async fn exchange(
+    /// The answer to each call, and whether enough replicas have followed.
+    async fn round_trip(
         &self,
         connection: &Arc<Connection>,
         batch: &[Request],
         calls: &[Vec<usize>],
         eval: Eval,
     ) -> Result<(Vec<Value>, bool)> {
+        let dialer = self.managed.dialer();
         let mut pipeline = Pipeline::with_capacity(calls.len() + 1);
         let mut positions = Vec::with_capacity(calls.len());
         for call in calls {
@@ -231,25 +217,18 @@ impl Courier {
                 pipeline.add_command(cmd("ASKING"));
             }
             positions.push(pipeline.len());
-            pipeline.add_command(script::call(
-                eval,
-                &self.options,
-                &self.listener_id,
-                &requests,
-            ));
+            let call = script::call(eval, &dialer.options, &dialer.listener_id, &requests);
+            pipeline.add_command(call);
         }
         if self.min_replicas > 0 {
             (pipeline.cmd("WAIT").arg(self.min_replicas)).arg(REPLICA_WAIT_MILLIS);
         }
         let mut driver = connection.driver.clone();
         let sending = driver.send_packed_commands(&pipeline, 0, pipeline.len());
-        let mut answers = sending.await.map_err(|error| {
-            self.connection.discard(connection);
-            from_driver(error)
-        })?;
+        let mut answers = sending.await.map_err(from_driver)?;
         if answers.iter().any(is_from_demoted_server) {
             // The address may lead to the new primary by now.
-            self.connection.discard(connection);
+            self.managed.discard(connection);
         }
         let is_replicated = match answers.pop_if(|_| self.min_replicas > 0) {
             None => true,
