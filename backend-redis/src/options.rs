@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::backend::{Endpoint, Login, Scope, StoreUrl, TlsOptions};
+use distlock_core::backend::{Endpoint, Login, Scope, StoreIdentity, StoreUrl, TlsOptions};
 use distlock_core::{Error, ErrorKind, Limits, Result};
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo};
 use rustls::pki_types::ServerName;
@@ -104,6 +104,17 @@ impl Options {
 
     pub(crate) fn is_cluster(&self) -> bool {
         matches!(self.topology, Topology::Cluster { .. })
+    }
+
+    pub(crate) fn identity(&self) -> StoreIdentity {
+        let (servers, service) = match &self.topology {
+            Topology::Single(server) => (std::slice::from_ref(server), ""),
+            Topology::Sentinel(sentinels) => (&sentinels.addresses[..], &sentinels.service[..]),
+            Topology::Cluster { seeds } => (&seeds[..], ""),
+        };
+        let database = self.access.driver.redis_settings().db();
+        let addresses = (servers.iter()).map(|server| format!("{server}/{service}/{database}"));
+        StoreIdentity::new("Redis", self.layout.namespace(), addresses)
     }
 
     /// How much of a lease a guard may count on. A restarted server grants again after the grace, so
