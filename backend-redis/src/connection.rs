@@ -42,7 +42,7 @@ impl Dialer for RedisDialer {
     type Connection = Connection;
 
     fn server(&self) -> String {
-        format!("Redis at {}", self.address)
+        self.options.access.describe("Redis", &self.address)
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {

@@ -72,8 +72,8 @@ impl Dialer for DiscoveryDialer {
 
     fn server(&self) -> String {
         match self.role {
-            Role::ClusterNode => format!("Redis at {}", self.address),
-            Role::Sentinel { .. } => format!("the Redis sentinel at {}", self.address),
+            Role::ClusterNode => self.access.describe("Redis", &self.address),
+            Role::Sentinel { .. } => self.access.describe("Redis Sentinel", &self.address),
         }
     }
 

@@ -102,6 +102,10 @@ fn from_answer(code: &str, detail: &str) -> Error {
         }
         _ if says("cluster support disabled") => (Invalid, "it is not a cluster; use redis://"),
         _ if says("No such master") => (Invalid, "it does not monitor the service in the URL"),
+        _ if says("unknown command 'SENTINEL'") => (
+            Invalid,
+            "it is not a sentinel; list the sentinels, or use redis://",
+        ),
         _ if says("unknown command") => (Unsupported, "it lacks a command that distlock needs"),
         _ => (Unavailable, "it refused the request"),
     };
@@ -111,7 +115,7 @@ fn from_answer(code: &str, detail: &str) -> Error {
 fn from_tls(cause: &io::Error) -> Option<Error> {
     Some(match cause.get_ref()?.downcast_ref()? {
         InvalidCertificate(UnknownIssuer | BadSignature) => Error::denied(
-            "its certificate is not from a trusted authority; name that authority's in tls_ca=",
+            "its certificate is not from a trusted authority; give that authority in tls_ca=",
         ),
         InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
             Error::denied("its certificate is for another name; give that name in tls_server_name=")

@@ -185,6 +185,14 @@ impl Options {
 }
 
 impl Access {
+    /// For errors. TLS is named because a port without it leaves the handshake unanswered.
+    pub(crate) fn describe(&self, server: &str, address: &Address) -> String {
+        match self.driver.addr() {
+            ConnectionAddr::TcpTls { .. } => format!("{server} at {address} over TLS"),
+            _ => format!("{server} at {address}"),
+        }
+    }
+
     pub(crate) fn skips_verification(&self) -> bool {
         matches!(
             self.driver.addr(),

@@ -102,6 +102,13 @@ pub(crate) async fn the_wrong_topology_is_named(cx: Context, testbed: Arc<Testbe
     };
     let text = fails_as(ErrorKind::Invalid, cx.open(&url).await);
     assert!(text.contains(cause), "{text}");
+    if testbed.setup() != Setup::RedisSentinel {
+        let url = format!("redis+sentinel://{}/locks", testbed.endpoints().await?[0]);
+        let login = endpoint.user().zip(endpoint.password());
+        let login = login.map(|(user, it)| format!("?sentinel_user={user}&sentinel_password={it}"));
+        let refused = cx.open(&(url + &login.unwrap_or_default())).await;
+        assert!(fails_as(ErrorKind::Invalid, refused).contains("not a sentinel"));
+    }
     Ok(())
 }
 
