@@ -16,6 +16,7 @@
 mod guard;
 mod lock;
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +24,10 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use self::guard::{Guard, Hold};
 pub use self::lock::{Lock, Owner};
-use crate::{ClaimStatus, ClientBuilder, Error, Limits, LockStatus, Result, Ticket, Token};
+use crate::{
+    ClaimStatus, ClientBuilder, Credentials, DistLock, Error, Limits, LockStatus, Result, Ticket,
+    Token,
+};
 
 /// Connects to the store that a URL names, as [`crate::connect`] does.
 pub fn connect(url: impl AsRef<str>) -> Result<Client> {
@@ -35,10 +39,52 @@ pub fn connect_with(
     url: impl AsRef<str>,
     settings: impl FnOnce(ClientBuilder) -> ClientBuilder,
 ) -> Result<Client> {
-    let driver = Driver::start()?;
-    let client = driver
-        .block_on(async { settings(crate::Client::builder(crate::open(url).await?)).build() })?;
-    Ok(Client { client, driver })
+    Client::start(crate::open(url), settings)
+}
+
+/// Like [`connect`], for short-lived passwords: see [`crate::connect_with_credentials`].
+///
+/// `callback` may block. It runs on a thread that is kept for such calls.
+pub fn connect_with_credentials<E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> Result<Credentials, E> + Send + Sync + 'static,
+) -> Result<Client>
+where
+    E: Into<BoxError>,
+{
+    let store = crate::open_with_credentials(url, off_the_runtime(callback));
+    Client::start(store, |settings| settings)
+}
+
+/// Like [`connect`], but reaches for the store only on first use: see [`crate::connect_lazy`].
+pub fn connect_lazy(url: impl AsRef<str>) -> Result<Client> {
+    Client::with_store(crate::open_lazy(url)?, |settings| settings)
+}
+
+/// Like [`connect_lazy`], with the callback of [`connect_with_credentials`].
+pub fn connect_lazy_with_credentials<E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> Result<Credentials, E> + Send + Sync + 'static,
+) -> Result<Client>
+where
+    E: Into<BoxError>,
+{
+    let store = crate::open_lazy_with_credentials(url, off_the_runtime(callback))?;
+    Client::with_store(store, |settings| settings)
+}
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type Fetch = Pin<Box<dyn Future<Output = Result<Credentials, BoxError>> + Send>>;
+
+/// A callback that blocked the watchdog's runtime would stop every renewal.
+fn off_the_runtime<E: Into<BoxError>>(
+    callback: impl Fn() -> Result<Credentials, E> + Send + Sync + 'static,
+) -> impl Fn() -> Fetch + Send + Sync + 'static {
+    let callback = Arc::new(move || callback().map_err(Into::into));
+    move || {
+        let callback = callback.clone();
+        Box::pin(async move { tokio::task::spawn_blocking(move || callback()).await? })
+    }
 }
 
 /// Takes locks in one store: see [`crate::Client`]. Clone it to share it between threads.
@@ -49,6 +95,25 @@ pub struct Client {
 }
 
 impl Client {
+    /// A client of a store that needs no `.await` to make: one from [`crate::open_lazy`], a
+    /// [`TestStore`](crate::testing::TestStore), or a [wrapper](crate::backend::Wrapper) of those.
+    pub fn with_store(
+        store: impl DistLock,
+        settings: impl FnOnce(ClientBuilder) -> ClientBuilder,
+    ) -> Result<Self> {
+        Self::start(async { Ok(Arc::new(store) as _) }, settings)
+    }
+
+    fn start(
+        store: impl Future<Output = Result<Arc<dyn DistLock>>>,
+        settings: impl FnOnce(ClientBuilder) -> ClientBuilder,
+    ) -> Result<Self> {
+        let driver = Driver::start()?;
+        let client =
+            driver.block_on(async { settings(crate::Client::builder(store.await?)).build() })?;
+        Ok(Self { client, driver })
+    }
+
     /// Names a lock to take.
     pub fn lock(&self, name: impl AsRef<str>) -> Lock {
         self.lock_all([name])
@@ -84,6 +149,11 @@ impl Client {
     /// What the store can do.
     pub fn limits(&self) -> Limits {
         self.client.limits()
+    }
+
+    /// Whether the store answers, and lets this client use its locks: see [`crate::Client::health`].
+    pub fn health(&self) -> Result<()> {
+        self.driver.block_on(self.client.health())
     }
 
     /// Who holds a lock and who waits for it.

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use distlock_core::backend::StoreUrl;
-use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Result};
+use distlock_core::backend::{LazyStore, StoreUrl};
+use distlock_core::testing::TestStore;
+use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Name, Result};
 
 /// Connects to the store that a URL names, and makes a client with the default settings.
 ///
@@ -64,9 +65,82 @@ where
     open_url(StoreUrl::parse(url.as_ref())?.with_credentials(callback)).await
 }
 
+/// Like [`connect`], but reaches for the store only on first use, so that a service can start before it.
+///
+/// A bad URL is still reported here. Until the store is up, calls behave as in any outage, and
+/// [`Client::health`] says why. A refused login is reported by those calls.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> distlock::Result<()> {
+/// # let url = "memory://";
+/// let locks = distlock::connect_lazy(url)?;
+/// let is_ready = locks.health().await.is_ok();
+/// # assert!(is_ready);
+/// # Ok(()) }
+/// ```
+pub fn connect_lazy(url: impl AsRef<str>) -> Result<Client> {
+    Client::builder(open_lazy(url)?).build()
+}
+
+/// Like [`connect_lazy`], but returns the store itself, for [`Client::builder`].
+pub fn open_lazy(url: impl AsRef<str>) -> Result<Arc<dyn DistLock>> {
+    open_url_lazily(StoreUrl::parse(url.as_ref())?)
+}
+
+/// Like [`connect_lazy`], with the callback of [`connect_with_credentials`].
+pub fn connect_lazy_with_credentials<F, E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> F + Send + Sync + 'static,
+) -> Result<Client>
+where
+    F: Future<Output = Result<Credentials, E>> + Send + 'static,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    Client::builder(open_lazy_with_credentials(url, callback)?).build()
+}
+
+/// Like [`connect_lazy_with_credentials`], but returns the store itself, for [`Client::builder`].
+pub fn open_lazy_with_credentials<F, E>(
+    url: impl AsRef<str>,
+    callback: impl Fn() -> F + Send + Sync + 'static,
+) -> Result<Arc<dyn DistLock>>
+where
+    F: Future<Output = Result<Credentials, E>> + Send + 'static,
+    E: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    open_url_lazily(StoreUrl::parse(url.as_ref())?.with_credentials(callback))
+}
+
+fn open_url_lazily(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
+    match feature_for(url.scheme())? {
+        "memory" => open_memory(&url),
+        _ => {
+            let limits =
+                distlock_core::Limits::full(std::time::Duration::from_secs(1)).with_tickets();
+            Ok(Arc::new(LazyStore::new(&url.clone(), limits, move || {
+                open_url(url.clone())
+            })))
+        }
+    }
+}
+
+/// A test can find a named store, to give it faults.
+fn open_memory(url: &StoreUrl) -> Result<Arc<dyn DistLock>> {
+    Ok(match url.location() {
+        "" => Arc::new(MemoryStore::open(url)?),
+        _ => Arc::new(TestStore::open(url)?),
+    })
+}
+
 async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
     match feature_for(url.scheme())? {
-        "memory" => Ok(Arc::new(MemoryStore::open(&url)?)),
+        "memory" => {
+            // Like any other, a store that a test has made unavailable fails here.
+            let store = open_memory(&url)?;
+            store.ping(&Name::new("connect")?).await?;
+            Ok(store)
+        }
         #[cfg(feature = "redis")]
         "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
         #[cfg(feature = "mysql")]

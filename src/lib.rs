@@ -19,6 +19,9 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A service that may start before its store uses [`connect_lazy`] and [`Client::health`]. Its tests
+//! use [`testing`].
+//!
 //! # Features
 //!
 //! None is on by default.
@@ -31,7 +34,7 @@
 //! | `zookeeper` | `zookeeper://` |
 //! | `sqlite` | `sqlite://`, for processes on one host |
 //! | `blocking` | The `blocking` module, for programs with no async runtime |
-//! | `metrics` | Wait times, hold times, renewals, losses and errors, through the `metrics` crate |
+//! | `metrics` | Held locks, waiters, wait and hold times, losses and errors, through the `metrics` crate |
 //!
 //! To build a store from its driver's own configuration, depend on its crate, such as
 //! `distlock-redis`, and pass the store to [`Client::new`].
@@ -42,7 +45,10 @@ mod connect;
 
 pub use distlock_core::*;
 
-pub use crate::connect::{connect, connect_with_credentials, open, open_with_credentials};
+pub use crate::connect::{
+    connect, connect_lazy, connect_lazy_with_credentials, connect_with_credentials, open,
+    open_lazy, open_lazy_with_credentials, open_with_credentials,
+};
 
 /// Compiles and runs the manual's samples.
 #[cfg(doctest)]

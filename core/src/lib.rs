@@ -10,6 +10,7 @@ mod memory;
 mod mode;
 mod name;
 mod status;
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod token;

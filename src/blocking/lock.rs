@@ -93,6 +93,14 @@ impl Lock {
         }
     }
 
+    /// Adds the label `group` to this lock's metrics: see [`crate::Lock::metrics_group`].
+    pub fn metrics_group(self, group: &'static str) -> Self {
+        Self {
+            lock: self.lock.metrics_group(group),
+            ..self
+        }
+    }
+
     /// Says who holds the lock.
     pub fn label(self, label: impl AsRef<str>) -> Self {
         Self {

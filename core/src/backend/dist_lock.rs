@@ -26,6 +26,14 @@ use crate::{Error, LockStatus, Name, Result};
 /// The watchdog starts the renewals that are due together at the same moment, so a [`Batcher`]
 /// turns them into few round trips.
 ///
+/// # Wrapping a store
+///
+/// To log, rename, delay or otherwise change another store's requests, implement [`Wrapper`] and not
+/// this trait. The defaults here describe a store that can do little: they would hide the inner
+/// store's limits and token base, and its connection for the watchdog. An `Arc` or a `Box` of a
+/// store is a store.
+///
+/// [`Wrapper`]: super::Wrapper
 /// [`holders`]: super::holders
 /// [`Batcher`]: super::Batcher
 /// [`Client`]: crate::Client
@@ -53,7 +61,8 @@ pub trait DistLock: Send + Sync + 'static {
     /// Removes a claim, holding or waiting, and lets the next in.
     ///
     /// It reaches the store even for a claim that was never sent: that is how the client tells an
-    /// outage from a busy lock when a wait ends.
+    /// outage from a busy lock when a wait ends, and how it checks its [health](crate::Client::health).
+    /// So it is [`Denied`](crate::ErrorKind::Denied) if the login may not use the store's locks.
     async fn release(&self, release: &Release) -> Result<Released>;
 
     /// What this store can do. The default is exclusive locks, granted in no particular order.

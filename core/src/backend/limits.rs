@@ -22,6 +22,10 @@ pub struct Limits {
     /// Whether its locks are spread over servers that fail apart. A failure then says little about
     /// other locks, so even in an outage the client tries each request once.
     pub sharded: bool,
+    /// Whether the store is [yet to be opened](super::LazyStore), so that its servers may still
+    /// change these. The client then [pings](super::DistLock::ping) it before it makes a claim, and
+    /// reads them again.
+    pub provisional: bool,
 }
 
 impl Limits {
@@ -41,6 +45,7 @@ impl Limits {
             min_hold: true,
             tickets: false,
             sharded: false,
+            provisional: false,
         }
     }
 

@@ -1,6 +1,6 @@
 //! The [`DistLock`] trait, the types that cross it, and parts that backends share.
 //!
-//! Only authors of backends need this module.
+//! Only authors of backends and of [wrappers](Wrapper) need this module.
 
 mod backlog;
 mod batcher;
@@ -8,7 +8,9 @@ mod claim;
 mod connection;
 mod deprecated;
 mod dist_lock;
+mod forward;
 mod identity;
+mod lazy;
 mod limits;
 mod login;
 mod poller;
@@ -21,6 +23,7 @@ mod secret_file;
 mod store_url;
 mod tls;
 mod waiters;
+mod wrapper;
 
 pub use async_trait::async_trait;
 
@@ -31,7 +34,9 @@ pub use self::connection::{DIAL_TIMEOUT, Dialer, ManagedConnection};
 #[allow(deprecated)]
 pub use self::deprecated::{Doorbell, Doorbells, Lookout, Redial};
 pub use self::dist_lock::DistLock;
+pub(crate) use self::forward::forward_to;
 pub use self::identity::StoreIdentity;
+pub use self::lazy::LazyStore;
 pub use self::limits::Limits;
 pub use self::login::{Credentials, Login};
 #[doc(hidden)]
@@ -46,4 +51,5 @@ pub use self::scope::Scope;
 pub use self::store_url::{Endpoint, StoreUrl};
 pub use self::tls::{Certificates, TlsOptions};
 pub use self::waiters::{Waiters, Wakeup};
+pub use self::wrapper::{Wrapped, Wrapper};
 pub use crate::mode::holders;

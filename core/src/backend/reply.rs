@@ -79,6 +79,12 @@ impl Place {
         self.wake = Some(Box::pin(wake));
         self
     }
+
+    /// Takes out what [`woken_by`](Self::woken_by) put in, for a store that waits on other stores.
+    /// To see or change one store's wake-ups, [`Wrapper::woken`](super::Wrapper::woken) is enough.
+    pub fn take_wake(&mut self) -> Option<BoxFuture<'static, Wake>> {
+        self.wake.take()
+    }
 }
 
 impl fmt::Debug for Place {

@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::admission::{Class, no_answer, too_many_locks};
+use super::admission::{Class, no_answer, shed_new_claim};
 use super::claim_state::{Event, Phase};
 use super::claims::Entry;
 use super::local_queue::{LocalQueueRef, WaitPermit};
-use super::options::Terms;
+use super::options::{Options, Terms};
 use super::owner::{Owner, OwnerSlot};
 use super::requests::Answer;
 use super::shared::{ClaimRef, Shared};
@@ -47,9 +47,16 @@ pub(super) struct Acquisition<'a> {
 }
 
 impl Acquisition<'_> {
-    pub(super) async fn take_all(&self, names: &[Name]) -> Result<Outcome> {
+    /// `options` are those that the terms were made from.
+    pub(super) async fn take_all(mut self, names: &[Name], options: &Options) -> Result<Outcome> {
+        let ordered = in_locking_order(names)?;
+        if self.shared.claims.limits().provisional {
+            let opened = Box::pin(self.open_store(&names[0])).await;
+            self.terms = (opened.and_then(|()| Terms::check(options, self.shared)))
+                .map_err(|error| error.about(&names[0]))?;
+        }
         let mut taken = Vec::with_capacity(names.len());
-        for (position, name) in in_locking_order(names)? {
+        for (position, name) in ordered {
             let is_last = taken.len() + 1 == names.len();
             match self
                 .take(position, name, is_last)
@@ -70,6 +77,24 @@ impl Acquisition<'_> {
         self.start_holds(&mut taken).await?;
         taken.sort_by_key(|one| one.position);
         Ok(Outcome::Held(taken))
+    }
+
+    /// Waits for a store that is opened on first use, since its limits decide a claim's terms.
+    async fn open_store(&self, name: &Name) -> Result<()> {
+        let Shared {
+            claims, requests, ..
+        } = &**self.shared;
+        // It is never sent. Through it, a shutdown ends this wait like any other.
+        let unsent = ClaimRef::new(self.shared, self.terms.claim(name, true), self.terms.group)?;
+        let until = self.wait.give_up_at(Instant::now(), self.shared.timeout);
+        let ping = |_| requests.store.ping(name);
+        tokio::select! {
+            biased;
+            answer = requests.send(Class::NewClaim, Claim::MAX_WAITING_LEASE, until, ping) => answer?,
+            shut_down = claims.ended(&unsent.entry) => return Err(shut_down),
+        };
+        claims.set_final_limits(requests.store.limits());
+        Ok(())
     }
 
     /// `None` if the name is still busy when the wait ends.
@@ -109,7 +134,7 @@ impl Acquisition<'_> {
             owner_slot = Some(slot);
         }
 
-        let claim = ClaimRef::new(self.shared, new_claim())?;
+        let claim = ClaimRef::new(self.shared, new_claim(), self.terms.group)?;
         let queue = local_queues.get(name);
         let token = tokio::select! {
             biased;
@@ -288,7 +313,7 @@ impl Acquisition<'_> {
         let contact = queue.contact();
         let admission = &requests.admission;
         if contact.unanswered_since.is_some() && admission.overloaded_for().is_some() {
-            return Err(too_many_locks());
+            return Err(shed_new_claim());
         }
         let answered = || {
             queue
@@ -322,7 +347,7 @@ impl Acquisition<'_> {
         }
         // A caller that tries again at once must not keep its thread from other tasks.
         tokio::task::yield_now().await;
-        Err(too_many_locks())
+        Err(shed_new_claim())
     }
 
     fn give_up_at(&self, queue: &LocalQueueRef<'_>) -> Instant {

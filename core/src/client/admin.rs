@@ -1,15 +1,44 @@
-//! For operators: who holds a lock, and how to get it back.
+//! For operators: whether the store answers, who holds a lock, and how to get it back.
+
+use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::admission::Class;
+use super::claims::shut_down;
 use super::client::Client;
 use super::requests::Answer;
-use crate::backend::{Claim, Released};
+use crate::backend::{Claim, Release, Released};
 use crate::name::check_text;
-use crate::{ClaimStatus, DistLock, LockStatus, Name, Result, Token};
+use crate::{ClaimStatus, DistLock, LockStatus, Mode, Name, Result, Token};
+
+/// The first try may only find out that an idle connection was closed.
+const HEALTH_TRIES: u64 = 2;
 
 impl Client {
+    /// Whether the store answers, and lets this client use its locks: for a readiness probe.
+    ///
+    /// It is one small request that takes no lock and changes nothing, so it is safe to cancel. It
+    /// does not ride out an outage: it fails after a second try, and within the client's
+    /// [timeout](crate::ClientBuilder::timeout).
+    ///
+    /// The error is [`Unavailable`](crate::ErrorKind::Unavailable) if the store cannot be reached,
+    /// [`Denied`](crate::ErrorKind::Denied) if it refuses the login or its rights, and
+    /// [`Invalid`](crate::ErrorKind::Invalid) after a [`shutdown`](Self::shutdown).
+    pub async fn health(&self) -> Result<()> {
+        let (requests, until) = (&self.shared.requests, Instant::now() + self.shared.timeout);
+        if self.shared.claims.is_closed() {
+            return Err(shut_down());
+        }
+        // A ping needs no rights, and a store need not have one. A release must reach every store.
+        let (name, lease) = (Name::new("distlock-health")?, Claim::MAX_WAITING_LEASE);
+        let unsent = Claim::new(name, Mode::Exclusive, lease, self.shared.label.clone());
+        let probe = Release::new(unsent, Duration::ZERO);
+        let request = |_| requests.store.release(&probe);
+        let sending = requests.send_at_most(HEALTH_TRIES, Class::Release, lease, until, request);
+        sending.await.map(drop)
+    }
+
     /// Who holds a lock and who waits for it. Cancelling this changes nothing.
     pub async fn status(&self, name: impl AsRef<str>) -> Result<LockStatus> {
         let name = Name::new(name.as_ref())?;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use super::telemetry::{self, Shed};
 use super::timing::{Backoff, jittered};
 use crate::Error;
 
@@ -113,19 +114,20 @@ impl Admission {
         }
     }
 
-    /// Why a request that began to wait at `since` was not admitted.
+    /// Why a request that began to wait at `since` was not admitted. It counts as shed.
     pub(super) fn refusal(&self, class: Class, since: Instant) -> Error {
         let state = self.state.lock();
-        match &state.outage {
-            Some(cause) => cause.clone(),
+        let (why, error) = match &state.outage {
+            Some(cause) => (Shed::Outage, cause.clone()),
             None if class == Class::NewClaim && state.overloaded_since.is_some() => {
-                too_many_locks()
+                (Shed::Overload, too_many_locks())
             }
-            None if state.last_answer > Some(since) => Error::unavailable(
-                "the client is overloaded: it is given requests faster than the store answers them",
-            ),
-            None => no_answer(),
-        }
+            None if state.last_answer > Some(since) => (Shed::Overload, too_many_requests()),
+            None => (Shed::Outage, no_answer()),
+        };
+        drop(state);
+        telemetry::request_shed(why);
+        error
     }
 
     /// No new claim is admitted while the client is overloaded.
@@ -222,7 +224,7 @@ impl Drop for Queued<'_> {
 /// The right to send one try. Dropping it makes room for another.
 pub(super) struct Permit {
     admission: Arc<Admission>,
-    class: Class,
+    pub(super) class: Class,
     number: u64,
     /// No later than the request left, so validity can count from here.
     pub(super) sent: Instant,
@@ -251,14 +253,16 @@ impl Permit {
         });
     }
 
-    /// An outage begins if nothing else was answered meanwhile.
-    pub(super) fn note_failure(&self, cause: &Error) {
-        let mut cause = Some(cause.clone());
+    /// An outage begins if nothing else was answered meanwhile. Says whether that is so.
+    pub(super) fn note_failure(&self, cause: &Error) -> bool {
+        let (mut cause, mut is_outage) = (Some(cause.clone()), false);
         self.admission.update(|state| {
-            if state.last_answer <= Some(self.sent) {
+            is_outage = state.last_answer <= Some(self.sent);
+            if is_outage {
                 std::mem::swap(&mut state.outage, &mut cause);
             }
         });
+        is_outage
     }
 }
 
@@ -277,9 +281,21 @@ pub(super) fn no_answer() -> Error {
     Error::unavailable("no answer in time")
 }
 
-pub(super) fn too_many_locks() -> Error {
+/// The error for a new claim that is refused in an overload. It counts as shed.
+pub(super) fn shed_new_claim() -> Error {
+    telemetry::request_shed(Shed::Overload);
+    too_many_locks()
+}
+
+fn too_many_locks() -> Error {
     Error::unavailable(
         "the client is overloaded: it holds as many locks as it can renew; \
          hold fewer, or give them a longer ttl",
+    )
+}
+
+fn too_many_requests() -> Error {
+    Error::unavailable(
+        "the client is overloaded: it is given requests faster than the store answers them",
     )
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::claims::Claims;
 use super::client::Client;
 use super::local_queue::LocalQueues;
+use super::metrics;
+use super::outage_log::OutageLog;
 use super::pending_releases::{PendingReleases, WaitBeforeExit};
 use super::requests::Requests;
 use super::shared::Shared;
@@ -85,11 +87,13 @@ impl ClientBuilder {
             store.limits(),
             PendingReleases::new(on_own_thread),
         ));
-        let requests = Requests::new(store.clone());
+        metrics::describe();
+        let outage_log = Arc::new(OutageLog::default());
+        let requests = Requests::new(store.clone(), outage_log.clone());
         let token_base = store.token_base();
         let watchdog = WatchdogTask {
             claims: claims.clone(),
-            requests: Requests::new(watchdog_store.map_or(store, |own| own)),
+            requests: Requests::new(watchdog_store.map_or(store, |own| own), outage_log),
             callers: requests.admission.clone(),
         };
         runtime.spawn(watchdog.run(timeout, keep_alive));

@@ -3,7 +3,7 @@
 //! A claim's mutex is taken before the table's. Nothing is logged or recorded under either.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::admission::Class;
 use super::claim_state::{ClaimState, Context, Due, Ending, Event, Phase};
+use super::metrics::{self, Gauge, Group};
 use super::pending_releases::PendingReleases;
 use super::telemetry;
 use super::timing::{Backoff, RenewalTicks};
@@ -28,10 +29,14 @@ pub(super) struct Entry {
     changed: Notify,
     /// Why the latest renewal failed, if it did.
     renewal_error: Mutex<Option<Error>>,
+    group: Group,
+    held_locks: Gauge,
 }
 
 pub(super) struct Claims {
-    pub(super) limits: Limits,
+    first_limits: Limits,
+    /// Replaces first limits that were provisional.
+    final_limits: OnceLock<Limits>,
     pub(super) ticks: RenewalTicks,
     pub(super) pending_releases: Arc<PendingReleases>,
     table: Mutex<Table>,
@@ -76,7 +81,8 @@ impl Entry {
 impl Claims {
     pub(super) fn new(limits: Limits, pending_releases: PendingReleases) -> Self {
         Self {
-            limits,
+            first_limits: limits,
+            final_limits: OnceLock::new(),
             ticks: RenewalTicks {
                 origin: Instant::now(),
             },
@@ -88,10 +94,21 @@ impl Claims {
         }
     }
 
-    pub(super) fn add(&self, claim: Claim) -> Result<Arc<Entry>> {
+    pub(super) fn limits(&self) -> &Limits {
+        self.final_limits.get().unwrap_or(&self.first_limits)
+    }
+
+    /// Only the first call counts.
+    pub(super) fn set_final_limits(&self, mut limits: Limits) {
+        limits.provisional = false;
+        _ = self.final_limits.set(limits);
+    }
+
+    pub(super) fn add(&self, claim: Claim, group: Group) -> Result<Arc<Entry>> {
+        let held_locks = metrics::HELD_LOCKS.gauge(group);
         let mut table = self.table.lock();
         if table.closed {
-            return Err(Error::invalid("the client was shut down"));
+            return Err(shut_down());
         }
         table.added += 1;
         let entry = Arc::new(Entry {
@@ -100,6 +117,8 @@ impl Claims {
             state: Mutex::new(ClaimState::NEW),
             changed: Notify::new(),
             renewal_error: Mutex::default(),
+            group,
+            held_locks,
         });
         table.insert(&entry, &ClaimState::NEW);
         Ok(entry)
@@ -140,10 +159,13 @@ impl Claims {
         if new.ending() != old.ending() || new.hold_count < old.hold_count {
             entry.changed.notify_waiters();
         }
+        if let (Phase::Waiting { .. }, Phase::Holding(_)) = (old.phase, new.phase) {
+            entry.held_locks.increment();
+        }
         if let (Phase::Holding(holding), Some(ending)) = (old.phase, new.ending()) {
-            telemetry::hold_ended(&entry.claim, ending, cx.now - holding.granted_at, || {
-                entry.lost(ending)
-            });
+            entry.held_locks.decrement();
+            let (held, loss) = (cx.now - holding.granted_at, || entry.lost(ending));
+            telemetry::hold_ended(&entry.claim, ending, held, entry.group, loss);
         }
         if let Some(error) = &unreleased {
             telemetry::release_abandoned(&entry.claim, error);
@@ -171,7 +193,7 @@ impl Claims {
     fn context<'a>(&'a self, entry: &'a Entry, now: Instant) -> Context<'a> {
         Context {
             claim: &entry.claim,
-            limits: &self.limits,
+            limits: self.limits(),
             ticks: self.ticks,
             now,
         }
@@ -233,7 +255,7 @@ impl Claims {
             self.apply_if_live(entry, Event::Gone)?;
             return Err(entry.lost(Ending::Gone));
         };
-        telemetry::renewed();
+        telemetry::renewed(entry.group);
         entry.set_renewal_error(None);
         let hold_count = renewal.hold_count;
         self.apply_if_live(
@@ -313,6 +335,10 @@ impl Claims {
     pub(super) async fn closed(&self) {
         self.closed.notified().await;
     }
+}
+
+pub(super) fn shut_down() -> Error {
+    Error::invalid("the client was shut down")
 }
 
 enum NextDeadline {

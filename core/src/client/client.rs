@@ -63,9 +63,10 @@ impl Client {
         TicketRequests::new(&self.shared).release(ticket).await
     }
 
-    /// What the store can do.
+    /// What the store can do. A client that connects lazily has [provisional](Limits::provisional)
+    /// limits until it has connected.
     pub fn limits(&self) -> Limits {
-        self.shared.claims.limits
+        self.shared.requests.store.limits()
     }
 
     /// Ends every hold and every wait of this client and its clones, releases their claims, and waits

@@ -117,7 +117,7 @@ impl Guard {
     }
 
     fn check_can_be_ticket(&self) -> Result<()> {
-        if !self.hold.shared().claims.limits.tickets {
+        if !self.hold.shared().claims.limits().tickets {
             let cause =
                 "this store has no tickets; hold the lock in one process that keeps running";
             return Err(Error::unsupported(cause).about(self.name()));

@@ -124,6 +124,14 @@ impl Lock {
         self
     }
 
+    /// Adds the label `group` to this lock's metrics, to tell one kind of lock from another.
+    ///
+    /// Each value makes new series, so give the kind, such as `"invoice"`, and never a lock's name.
+    pub fn metrics_group(mut self, group: &'static str) -> Self {
+        self.options.group = Some(group);
+        self
+    }
+
     /// Waits for the lock.
     ///
     /// The error is [`TimedOut`](ErrorKind::TimedOut) if it was still busy when the
@@ -253,13 +261,17 @@ impl Lock {
             terms,
             wait,
         };
-        let outcome = acquisition.take_all(&names).instrument(span.clone()).await;
+        let group = self.options.group;
+        let waiter = (wait != Wait::No).then(|| telemetry::Waiter::new(group));
+        let taking = acquisition.take_all(&names, &self.options);
+        let outcome = taking.instrument(span.clone()).await;
+        drop(waiter);
         let result = match outcome {
             Ok(Outcome::Held(_)) => "acquired",
             Ok(Outcome::Busy(_)) => "busy",
             Err(_) => "failed",
         };
-        span.in_scope(|| telemetry::wait_ended(result, began.elapsed()));
+        span.in_scope(|| telemetry::wait_ended(result, began.elapsed(), group));
         Ok(match outcome? {
             Outcome::Held(taken) => {
                 let locks = taken

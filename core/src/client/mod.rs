@@ -35,8 +35,12 @@ mod local_queue;
 mod requests;
 
 mod admission;
+mod outage_log;
 mod pending_releases;
+
 mod telemetry;
+
+mod metrics;
 
 // No clock, mutex or store is used from here on.
 mod claim_state;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::metrics::Group;
 use super::shared::Shared;
 use super::timing::{drift_margin, whole_millis};
 use crate::backend::Claim;
@@ -25,6 +26,7 @@ pub(super) struct Options {
     pub(super) at_least: Duration,
     pub(super) at_most: Option<Duration>,
     pub(super) label: Option<Arc<str>>,
+    pub(super) group: Group,
 }
 
 /// Checked against each other and against the store's limits.
@@ -33,6 +35,7 @@ pub(super) struct Terms {
     pub(super) fixed: bool,
     pub(super) max_hold: Option<Duration>,
     pub(super) min_hold: Duration,
+    pub(super) group: Group,
     asked_fixed: bool,
     lease: Duration,
     label: Arc<str>,
@@ -41,7 +44,7 @@ pub(super) struct Terms {
 impl Terms {
     pub(super) fn check(options: &Options, shared: &Shared) -> Result<Self> {
         let (mode, lease) = (options.mode()?, options.lease()?);
-        let limits = &shared.claims.limits;
+        let limits = shared.claims.limits();
         options.check_hold_bounds()?;
         if let Some(label) = &options.label {
             check_text("label", label, Claim::MAX_LABEL_BYTES)?;
@@ -66,6 +69,7 @@ impl Terms {
             fixed: options.lease.is_some() && shortened.is_none(),
             asked_fixed: options.lease.is_some(),
             max_hold: options.at_most,
+            group: options.group,
             lease: whole_millis(lease.max(limits.least_lease)),
             min_hold: whole_millis(options.at_least),
             label: options.label.as_ref().unwrap_or(&shared.label).clone(),

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::admission::{Admission, Class, Permit, no_answer};
 use super::claim_state::Failure;
+use super::outage_log::OutageLog;
 use super::telemetry;
 use super::timing::{Backoff, MIN_TRY_TIMEOUT, jittered};
 use crate::{DistLock, Error, ErrorKind, Result};
@@ -16,6 +17,7 @@ use crate::{DistLock, Error, ErrorKind, Result};
 pub(super) struct Requests {
     pub(super) store: Arc<dyn DistLock>,
     pub(super) admission: Arc<Admission>,
+    outage_log: Arc<OutageLog>,
     reconnects: AtomicU64,
 }
 
@@ -28,10 +30,11 @@ pub(super) struct Answer<T> {
 }
 
 impl Requests {
-    pub(super) fn new(store: Arc<dyn DistLock>) -> Self {
+    pub(super) fn new(store: Arc<dyn DistLock>, outage_log: Arc<OutageLog>) -> Self {
         Self {
             admission: Arc::new(Admission::new(store.limits().sharded)),
             store,
+            outage_log,
             reconnects: AtomicU64::new(0),
         }
     }
@@ -39,8 +42,20 @@ impl Requests {
     /// Sends until there is an answer, an error that no resend can mend, or `until` has passed.
     ///
     /// `lease` scales the timeouts and pauses. `request` is given the time that its try begins.
-    pub(super) async fn send<T, F: Future<Output = Result<T>>>(
+    pub(super) fn send<T, F: Future<Output = Result<T>>>(
         &self,
+        class: Class,
+        lease: Duration,
+        until: Instant,
+        request: impl FnMut(Instant) -> F,
+    ) -> impl Future<Output = Result<Answer<T>>> {
+        self.send_at_most(u64::MAX, class, lease, until, request)
+    }
+
+    /// Like [`send`](Self::send), but also gives up after this many tries.
+    pub(super) async fn send_at_most<T, F: Future<Output = Result<T>>>(
+        &self,
+        mut tries: u64,
         class: Class,
         lease: Duration,
         until: Instant,
@@ -73,6 +88,10 @@ impl Requests {
                         .unwrap_or(error)
                 }
             };
+            tries -= 1;
+            if tries == 0 {
+                return Err(error);
+            }
             sleep_until(until.min(Instant::now() + jittered(backoff.next_pause(lease)))).await;
             if Instant::now() >= until {
                 return Err(error);
@@ -112,17 +131,21 @@ impl Requests {
         in_flight.ended = outcome.is_ok();
         let (failure, error) = match outcome {
             Ok(Ok(value)) => {
-                in_flight.permit.note_answer();
+                in_flight.note_answer();
                 return Ok(value);
             }
             Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {
                 in_flight.permit.note_failure(&error);
+                // One failure may only mean that an idle connection was closed.
+                if in_flight.permit.class == Class::Retry {
+                    self.outage_log.note_failure(&error);
+                }
                 (Failure::Unavailable, error)
             }
             // The claim ended before its request was made, so this says nothing of the store.
             Ok(Err(error)) if error.kind() == ErrorKind::Lost => (Failure::Refused, error),
             Ok(Err(error)) => {
-                in_flight.permit.note_answer();
+                in_flight.note_answer();
                 (Failure::Refused, error)
             }
             Err(_) => (Failure::TimedOut, no_answer()),
@@ -140,12 +163,22 @@ struct InFlight<'a> {
     ended: bool,
 }
 
+impl InFlight<'_> {
+    fn note_answer(&self) {
+        self.permit.note_answer();
+        self.requests.outage_log.note_answer();
+    }
+}
+
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
         if self.ended || self.permit.sent.elapsed() < MIN_TRY_TIMEOUT {
             return;
         }
-        self.permit.note_failure(&no_answer());
+        let error = no_answer();
+        if self.permit.note_failure(&error) || self.permit.class == Class::Retry {
+            self.requests.outage_log.note_failure(&error);
+        }
         // All the requests on a dead connection time out; only the first may replace it.
         let (reconnects, before) = (&self.requests.reconnects, self.reconnects_before);
         if reconnects

@@ -10,6 +10,7 @@ use super::admission::Class;
 use super::claim_state::{ClaimState, Ending, Event, Phase};
 use super::claims::{Claims, Entry};
 use super::local_queue::LocalQueues;
+use super::metrics::Group;
 use super::requests::Requests;
 use super::telemetry;
 use super::watchdog_store::WatchdogConnector;
@@ -81,8 +82,8 @@ pub(super) struct ClaimRef {
 }
 
 impl ClaimRef {
-    pub(super) fn new(shared: &Arc<Shared>, claim: Claim) -> Result<Self> {
-        Ok(Self::counted(shared, shared.claims.add(claim)?))
+    pub(super) fn new(shared: &Arc<Shared>, claim: Claim, group: Group) -> Result<Self> {
+        Ok(Self::counted(shared, shared.claims.add(claim, group)?))
     }
 
     /// Raises the hold count. `None` if the claim's last guard has already left.

@@ -1,11 +1,14 @@
-//! Spans, events and metrics. Lock names go in the first two, and never in a metric's labels.
+//! What the client reports: spans, events and metrics.
+//!
+//! These run the application's subscriber and recorder, so none may be called under a mutex.
 
 use std::error::Error as _;
 use std::time::Duration;
 
-use tracing::{Span, debug, debug_span, warn};
+use tracing::{Span, debug, debug_span, info, warn};
 
 use super::claim_state::Ending;
+use super::metrics::{self, Gauge, Group};
 use crate::backend::Claim;
 use crate::{Error, ErrorKind, Mode, Name};
 
@@ -21,16 +24,33 @@ pub(super) fn release_span(claim: &Claim) -> Span {
     debug_span!("distlock.release", lock = %claim.name(), claim = %claim.id())
 }
 
-pub(super) fn wait_ended(outcome: &'static str, waited: Duration) {
+/// Counts as a waiter until it is dropped.
+pub(super) struct Waiter(Gauge);
+
+impl Waiter {
+    pub(super) fn new(group: Group) -> Self {
+        let gauge = metrics::WAITERS.gauge(group);
+        gauge.increment();
+        Self(gauge)
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.0.decrement();
+    }
+}
+
+pub(super) fn wait_ended(outcome: &'static str, waited: Duration, group: Group) {
     debug!(outcome, ?waited, "wait ended");
-    #[cfg(feature = "metrics")]
-    metrics::histogram!("distlock_wait_seconds", "outcome" => outcome).record(waited);
+    metrics::WAIT_SECONDS.record(waited, Some(("outcome", outcome)), group);
 }
 
 pub(super) fn hold_ended(
     claim: &Claim,
     ending: Ending,
     held: Duration,
+    group: Group,
     loss: impl FnOnce() -> Error,
 ) {
     let cause = match ending {
@@ -45,17 +65,14 @@ pub(super) fn hold_ended(
         Some(cause) => {
             let loss = loss();
             warn!(lock = %claim.name(), ?held, cause, error = loss.source(), "lock lost: {}", ending.reason());
-            #[cfg(feature = "metrics")]
-            metrics::counter!("distlock_losses_total", "cause" => cause).increment(1);
+            metrics::LOSSES.count(Some(("cause", cause)), group);
         }
     }
-    #[cfg(feature = "metrics")]
-    metrics::histogram!("distlock_hold_seconds").record(held);
+    metrics::HOLD_SECONDS.record(held, None, group);
 }
 
-pub(super) fn renewed() {
-    #[cfg(feature = "metrics")]
-    metrics::counter!("distlock_renewals_total").increment(1);
+pub(super) fn renewed(group: Group) {
+    metrics::RENEWALS.count(None, group);
 }
 
 pub(super) fn renewal_refused(claim: &Claim, error: &Error) {
@@ -64,6 +81,32 @@ pub(super) fn renewal_refused(claim: &Claim, error: &Error) {
 
 pub(super) fn release_abandoned(claim: &Claim, error: &Error) {
     warn!(lock = %claim.name(), error = format!("{error:#}"), "cannot release; the claim is left to expire");
+}
+
+pub(super) fn outage_began(cause: &Error) {
+    warn!(
+        error = format!("{cause:#}"),
+        "the lock store is unavailable"
+    );
+}
+
+pub(super) fn outage_ended(lasted: Duration) {
+    info!(?lasted, "the lock store answers again");
+}
+
+/// Why a request was not sent.
+#[derive(Clone, Copy)]
+pub(super) enum Shed {
+    Outage,
+    Overload,
+}
+
+pub(super) fn request_shed(why: Shed) {
+    let cause = match why {
+        Shed::Outage => "outage",
+        Shed::Overload => "overload",
+    };
+    metrics::SHED.count(Some(("cause", cause)), None);
 }
 
 pub(super) fn request_failed(error: &Error) {
@@ -80,6 +123,5 @@ pub(super) fn request_failed(error: &Error) {
         error = error as &dyn std::error::Error,
         "request failed"
     );
-    #[cfg(feature = "metrics")]
-    metrics::counter!("distlock_errors_total", "kind" => kind).increment(1);
+    metrics::ERRORS.count(Some(("kind", kind)), None);
 }

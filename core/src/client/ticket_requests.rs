@@ -105,7 +105,7 @@ impl<'a> TicketRequests<'a> {
             .await?;
         match value {
             (Renewed::ValidFor(validity), lease, left) if validity >= lease => {
-                telemetry::renewed();
+                telemetry::renewed(None);
                 Ok(sent + left.min(lease - drift_margin(lease)))
             }
             (Renewed::ValidFor(validity), ..) => Err(Error::invalid(format!(
@@ -164,14 +164,14 @@ impl<'a> TicketRequests<'a> {
 
     /// Looks before it compares identities, since one store can be reached in many ways.
     async fn find_all(&self, ticket: &Ticket) -> Result<Vec<Option<Stored>>> {
-        let mismatch = ticket.issuer.mismatch(&self.issuer());
         if !self.limits().tickets {
             let cause = "the ticket is for another store, since this one has no tickets";
             return Err(for_another_store(cause));
         }
         let finding = ticket.claims.iter().map(|own| self.find(own, ticket.lease));
         let found = try_join_all(finding).await?;
-        match mismatch {
+        // A store that is opened on first use has no identity before that.
+        match ticket.issuer.mismatch(&self.issuer()) {
             Some(error) if found.iter().all(Option::is_none) => Err(error),
             _ => Ok(found),
         }
@@ -211,7 +211,7 @@ impl<'a> TicketRequests<'a> {
     }
 
     fn limits(&self) -> &Limits {
-        &self.shared.claims.limits
+        self.shared.claims.limits()
     }
 }
 
