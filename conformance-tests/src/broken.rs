@@ -7,11 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Page, Release, Released, Renewal, Renewed, async_trait,
+    Acquired, Claim, ClaimId, Release, Released, Renewal, Renewed, Wrapped, Wrapper, async_trait,
 };
-use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
+use distlock_core::{DistLock, Error, Name, Result, Token};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
 /// A mistake that a lock's store could make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,11 +43,11 @@ impl Flaw {
 
     /// Gives a sound store this flaw. It shows between processes too, if each of them has it.
     pub fn inject(self, store: Arc<dyn DistLock>) -> Arc<dyn DistLock> {
-        Arc::new(Broken {
+        let broken = Broken {
             flaw: self,
-            store,
-            stand_ins: Arc::default(),
-        })
+            stand_ins: Mutex::default(),
+        };
+        Arc::new(Wrapped::new(store, broken))
     }
 
     fn name(self) -> &'static str {
@@ -64,16 +63,16 @@ impl Flaw {
 
     /// What the sound store is given in place of a claim.
     fn distort(self, claim: &Claim) -> Result<Claim> {
-        let (name, lease) = match self {
-            Self::NoExpiry => (claim.name().clone(), Duration::from_secs(3600)),
-            Self::FoldsNames => (Name::new(&fold(claim.name()))?, claim.lease()),
-            Self::JumpsQueue => return Ok(claim.clone().with_queueing(false)),
-            _ => return Ok(claim.clone()),
-        };
-        Ok(Claim::new(name, claim.mode(), lease, claim.label().into())
-            .with_queueing(claim.queues())
-            .with_fixed_lease(claim.is_fixed())
-            .with_min_hold(claim.min_hold()))
+        let claim = claim.clone();
+        Ok(match self {
+            Self::NoExpiry => claim.with_lease(Duration::from_secs(3600)),
+            Self::FoldsNames => {
+                let folded = Name::new(&fold(claim.name()))?;
+                claim.with_name(folded)
+            }
+            Self::JumpsQueue => claim.with_queueing(false),
+            _ => claim,
+        })
     }
 }
 
@@ -104,8 +103,7 @@ impl FromStr for Flaw {
 
 struct Broken {
     flaw: Flaw,
-    store: Arc<dyn DistLock>,
-    stand_ins: Arc<Mutex<HashMap<ClaimId, StandIn>>>,
+    stand_ins: Mutex<HashMap<ClaimId, StandIn>>,
 }
 
 /// A claim as the sound store knows it.
@@ -131,10 +129,10 @@ impl Broken {
 }
 
 #[async_trait]
-impl DistLock for Broken {
-    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+impl Wrapper for Broken {
+    async fn acquire(&self, inner: &dyn DistLock, claim: &Claim) -> Result<Acquired> {
         let mut stand_in = self.stand_in(claim)?;
-        let mut answer = self.store.acquire(&stand_in.claim).await?;
+        let mut answer = inner.acquire(&stand_in.claim).await?;
         let (token, validity) = match &mut answer {
             Acquired::Granted(grant) => (&mut grant.token, &mut grant.validity),
             Acquired::Queued(place) => (&mut place.token, &mut place.validity),
@@ -151,65 +149,28 @@ impl DistLock for Broken {
         Ok(answer)
     }
 
-    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+    async fn renew(&self, inner: &dyn DistLock, renewal: &Renewal) -> Result<Renewed> {
         let StandIn { claim, token } = self.stand_in(&renewal.claim)?;
         let token = token.unwrap_or(renewal.token);
         let sound = Renewal::new(claim, token, renewal.hold_count);
-        let answer = self.store.renew(&sound).await?;
+        let answer = inner.renew(&sound).await?;
         if self.flaw == Flaw::Revives && answer == Renewed::Gone {
-            self.store.acquire(&sound.claim).await?;
+            inner.acquire(&sound.claim).await?;
             return Ok(Renewed::ValidFor(sound.claim.lease()));
         }
         Ok(answer)
     }
 
-    async fn release(&self, release: &Release) -> Result<Released> {
+    async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
         let sound = Release::new(self.stand_in(&release.claim)?.claim, release.keep_for);
-        let mut answer = self.store.release(&sound).await?;
+        let mut answer = inner.release(&sound).await?;
         self.stand_ins.lock().remove(&release.claim.id());
         if self.flaw == Flaw::ReleasesOthers && answer == Released::Gone {
             let name = sound.claim.name();
-            for holder in self.store.inspect(name).await?.holders {
-                answer = self.store.evict(name, &holder.id).await?;
+            for holder in inner.inspect(name).await?.holders {
+                answer = inner.evict(name, &holder.id).await?;
             }
         }
         Ok(answer)
-    }
-
-    fn limits(&self) -> Limits {
-        self.store.limits()
-    }
-
-    fn token_base(&self) -> i64 {
-        self.store.token_base()
-    }
-
-    fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let store = self.store.for_watchdog(runtime)?;
-        Some(Arc::new(Self {
-            flaw: self.flaw,
-            store,
-            stand_ins: self.stand_ins.clone(),
-        }))
-    }
-
-    fn reconnect(&self) {
-        self.store.reconnect();
-    }
-
-    async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        self.store.inspect(name).await
-    }
-
-    async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
-        self.store.list(prefix, cursor).await
-    }
-
-    async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
-        self.store.evict(name, claim_id).await
-    }
-
-    async fn warnings(&self) -> Result<Vec<String>> {
-        self.store.warnings().await
     }
 }

@@ -1,12 +1,11 @@
-//! A store that counts the requests made of it.
+//! Counts the requests made of a store.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use distlock::backend::{Acquired, Claim, Release, Released, Renewal, Renewed};
-use distlock::{DistLock, Limits, Name, Result};
-use tokio::runtime::Handle;
+use distlock::backend::{Acquired, Claim, Release, Released, Renewal, Renewed, Wrapper};
+use distlock::{DistLock, Result};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
@@ -17,19 +16,10 @@ pub(super) struct Counts {
     pub(super) last_busy: Option<Instant>,
 }
 
-pub(super) struct Counted {
-    store: Arc<dyn DistLock>,
-    counts: Arc<Mutex<Counts>>,
-}
+#[derive(Default)]
+pub(super) struct Counted(Mutex<Counts>);
 
 impl Counted {
-    pub(super) fn new(store: Arc<dyn DistLock>) -> Self {
-        Self {
-            store,
-            counts: Arc::default(),
-        }
-    }
-
     pub(super) fn counts(&self) -> Counts {
         self.update(|counts| *counts)
     }
@@ -39,7 +29,7 @@ impl Counted {
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Counts) -> T) -> T {
-        change(&mut self.counts.lock().expect("no change panics"))
+        change(&mut self.0.lock().expect("no change panics"))
     }
 
     async fn busy_with<T>(&self, request: impl Future<Output = T>) -> T {
@@ -52,42 +42,19 @@ impl Counted {
 }
 
 #[async_trait]
-impl DistLock for Counted {
-    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+impl Wrapper for Counted {
+    async fn acquire(&self, inner: &dyn DistLock, claim: &Claim) -> Result<Acquired> {
         self.update(|counts| counts.acquires += 1);
-        self.busy_with(self.store.acquire(claim)).await
+        self.busy_with(inner.acquire(claim)).await
     }
 
-    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+    async fn renew(&self, inner: &dyn DistLock, renewal: &Renewal) -> Result<Renewed> {
         self.update(|counts| counts.renewals += 1);
-        self.store.renew(renewal).await
+        inner.renew(renewal).await
     }
 
-    async fn release(&self, release: &Release) -> Result<Released> {
+    async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
         self.update(|counts| counts.releases += 1);
-        self.busy_with(self.store.release(release)).await
-    }
-
-    fn limits(&self) -> Limits {
-        self.store.limits()
-    }
-
-    fn token_base(&self) -> i64 {
-        self.store.token_base()
-    }
-
-    fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        Some(Arc::new(Self {
-            store: self.store.for_watchdog(runtime)?,
-            counts: self.counts.clone(),
-        }))
-    }
-
-    async fn ping(&self, name: &Name) -> Result<()> {
-        self.store.ping(name).await
-    }
-
-    fn reconnect(&self) {
-        self.store.reconnect();
+        self.busy_with(inner.release(release)).await
     }
 }

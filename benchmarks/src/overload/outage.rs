@@ -1,10 +1,10 @@
 //! Callers go on acquiring while the store is away.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use distlock::Client;
+use distlock::backend::Wrapped;
 use distlock_conformance::{Fault, Fixture};
 use nix::sys::resource::UsageWho;
 use sqlx::{Connection, Executor, SqliteConnection};
@@ -65,8 +65,9 @@ async fn through<T>(
 }
 
 pub(super) async fn run(url: &str) -> Result<()> {
-    let store = Arc::new(Counted::new(distlock::open(url).await?));
-    let client = Client::builder(store.clone()).build()?;
+    let store = Wrapped::new(distlock::open(url).await?, Counted::default());
+    let client = Client::new(store.clone())?;
+    let counted = store.wrapper();
     let holds = holder::take(&client, "held-", HOLDS, LEASE).await?;
     let first_lease_ends = Instant::now() + LEASE;
     let mut parent = BufReader::new(tokio::io::stdin()).lines();
@@ -79,11 +80,11 @@ pub(super) async fn run(url: &str) -> Result<()> {
     let memory_before = memory_bytes("VmRSS")?;
     let cpu_before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
     acquire_every_millisecond(&client).await;
-    store.reset();
+    counted.reset();
     let returned = Instant::now();
     wait_for_parent().await?;
 
-    let last_busy = || store.counts().last_busy.unwrap_or(returned);
+    let last_busy = || counted.counts().last_busy.unwrap_or(returned);
     while last_busy().elapsed() < QUIET && returned.elapsed() < TIME_LIMIT {
         sleep(QUIET / 10).await;
     }
@@ -92,7 +93,7 @@ pub(super) async fn run(url: &str) -> Result<()> {
 
     let megabytes = (memory_bytes("VmHWM")? - memory_before) / 1e6;
     let cpu = cpu_seconds(UsageWho::RUSAGE_SELF)? - cpu_before;
-    let (sent, backlog) = (store.counts(), last_busy() - returned);
+    let (sent, backlog) = (counted.counts(), last_busy() - returned);
     let requests = sent.acquires + sent.renewals + sent.releases;
     exit_with(&[
         Figure::new("peak growth, MB", megabytes, Some(Target::AtMost(50.0))),

@@ -4,12 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreIdentity, StoreUrl,
+    Acquired, Claim, Page, Release, Released, Renewal, Renewed, StoreUrl, Wrapped, Wrapper,
     async_trait,
 };
-use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
+use distlock_core::{DistLock, LockStatus, Name, Result};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
 use crate::subject::{Connect, boxed, with_option};
 
@@ -34,19 +33,17 @@ pub(super) fn confine(connect: Connect, home: Option<String>, touched: Touched) 
                 ),
                 None => (url, String::new()),
             };
-            Ok(Arc::new(Confined {
-                store: connect(url).await?,
+            let confined = Confined {
                 namespace,
                 prefix,
                 touched,
-            }) as _)
+            };
+            Ok(Arc::new(Wrapped::new(connect(url).await?, confined)) as _)
         }
     })
 }
 
-#[derive(Clone)]
 struct Confined {
-    store: Arc<dyn DistLock>,
     namespace: String,
     prefix: String,
     touched: Touched,
@@ -68,76 +65,45 @@ impl Confined {
 }
 
 #[async_trait]
-impl DistLock for Confined {
-    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+impl Wrapper for Confined {
+    async fn acquire(&self, inner: &dyn DistLock, claim: &Claim) -> Result<Acquired> {
         self.touched
             .lock()
             .entry(self.namespace.clone())
             .or_default()
             .insert(claim.name().clone());
-        self.store.acquire(&self.renamed(claim)?).await
+        inner.acquire(&self.renamed(claim)?).await
     }
 
-    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+    async fn renew(&self, inner: &dyn DistLock, renewal: &Renewal) -> Result<Renewed> {
         let claim = self.renamed(&renewal.claim)?;
-        self.store
+        inner
             .renew(&Renewal::new(claim, renewal.token, renewal.hold_count))
             .await
     }
 
-    async fn release(&self, release: &Release) -> Result<Released> {
+    async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
         let claim = self.renamed(&release.claim)?;
-        self.store
-            .release(&Release::new(claim, release.keep_for))
-            .await
+        inner.release(&Release::new(claim, release.keep_for)).await
     }
 
-    fn limits(&self) -> Limits {
-        self.store.limits()
+    async fn ping(&self, inner: &dyn DistLock, name: &Name) -> Result<()> {
+        inner.ping(&self.stored(name)?).await
     }
 
-    fn token_base(&self) -> i64 {
-        self.store.token_base()
+    async fn inspect(&self, inner: &dyn DistLock, name: &Name) -> Result<LockStatus> {
+        self.shown(inner.inspect(&self.stored(name)?).await?)
     }
 
-    fn identity(&self) -> Option<StoreIdentity> {
-        self.store.identity()
-    }
-
-    fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let store = self.store.for_watchdog(runtime)?;
-        Some(Arc::new(Self {
-            store,
-            ..self.clone()
-        }))
-    }
-
-    async fn ping(&self, name: &Name) -> Result<()> {
-        self.store.ping(&self.stored(name)?).await
-    }
-
-    fn reconnect(&self) {
-        self.store.reconnect();
-    }
-
-    async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        self.shown(self.store.inspect(&self.stored(name)?).await?)
-    }
-
-    async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
-        let page = self
-            .store
+    async fn list(&self, inner: &dyn DistLock, prefix: &str, cursor: Option<&str>) -> Result<Page> {
+        let page = inner
             .list(&format!("{}{prefix}", self.prefix), cursor)
             .await?;
         let locks = page.locks.into_iter().map(|lock| self.shown(lock));
         Ok(Page::new(locks.collect::<Result<_>>()?, page.next))
     }
 
-    async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
-        self.store.evict(&self.stored(name)?, claim_id).await
-    }
-
-    async fn warnings(&self) -> Result<Vec<String>> {
-        self.store.warnings().await
+    async fn evict(&self, inner: &dyn DistLock, name: &Name, claim_id: &str) -> Result<Released> {
+        inner.evict(&self.stored(name)?, claim_id).await
     }
 }

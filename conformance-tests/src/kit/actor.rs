@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
+use distlock_core::backend::Wrapped;
 use distlock_core::{Client, DistLock, Guard, Lock, Mode, Watchdog};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -52,10 +53,7 @@ impl Context {
 impl Actor {
     pub(crate) fn new(store: Arc<dyn DistLock>, watchdog: Watchdog) -> Result<Self> {
         let seen = watch::Sender::default();
-        let spy = Arc::new(Spy {
-            store,
-            seen: seen.clone(),
-        });
+        let spy = Arc::new(Wrapped::new(store, Spy { seen: seen.clone() }));
         let client = Client::builder(spy).watchdog(watchdog).build()?;
         Ok(Self { client, seen })
     }

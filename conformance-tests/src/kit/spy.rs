@@ -2,13 +2,11 @@
 
 use std::collections::HashSet;
 use std::future::pending;
-use std::sync::Arc;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Page, Release, Released, Renewal, Renewed, StoreIdentity, async_trait,
+    Acquired, Claim, ClaimId, Release, Released, Renewal, Renewed, Wrapper, async_trait,
 };
-use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
-use tokio::runtime::Handle;
+use distlock_core::{DistLock, Result};
 use tokio::sync::watch;
 
 #[derive(Default)]
@@ -23,7 +21,6 @@ pub(crate) struct Seen {
 }
 
 pub(super) struct Spy {
-    pub(super) store: Arc<dyn DistLock>,
     pub(super) seen: watch::Sender<Seen>,
 }
 
@@ -37,10 +34,10 @@ impl Spy {
 }
 
 #[async_trait]
-impl DistLock for Spy {
-    async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+impl Wrapper for Spy {
+    async fn acquire(&self, inner: &dyn DistLock, claim: &Claim) -> Result<Acquired> {
         self.let_through(|seen| seen.acquires += 1).await;
-        let answer = self.store.acquire(claim).await?;
+        let answer = inner.acquire(claim).await?;
         if claim.queues() && !matches!(answer, Acquired::Granted(_)) {
             self.seen
                 .send_if_modified(|seen| seen.told_to_wait.insert(claim.id()));
@@ -48,57 +45,13 @@ impl DistLock for Spy {
         Ok(answer)
     }
 
-    async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
+    async fn renew(&self, inner: &dyn DistLock, renewal: &Renewal) -> Result<Renewed> {
         self.let_through(|seen| seen.renewals += 1).await;
-        self.store.renew(renewal).await
+        inner.renew(renewal).await
     }
 
-    async fn release(&self, release: &Release) -> Result<Released> {
+    async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
         self.let_through(|seen| seen.releases += 1).await;
-        self.store.release(release).await
-    }
-
-    fn limits(&self) -> Limits {
-        self.store.limits()
-    }
-
-    fn token_base(&self) -> i64 {
-        self.store.token_base()
-    }
-
-    fn identity(&self) -> Option<StoreIdentity> {
-        self.store.identity()
-    }
-
-    fn for_watchdog(&self, runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let store = self.store.for_watchdog(runtime)?;
-        Some(Arc::new(Self {
-            store,
-            seen: self.seen.clone(),
-        }))
-    }
-
-    async fn ping(&self, name: &Name) -> Result<()> {
-        self.store.ping(name).await
-    }
-
-    fn reconnect(&self) {
-        self.store.reconnect();
-    }
-
-    async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        self.store.inspect(name).await
-    }
-
-    async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
-        self.store.list(prefix, cursor).await
-    }
-
-    async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
-        self.store.evict(name, claim_id).await
-    }
-
-    async fn warnings(&self) -> Result<Vec<String>> {
-        self.store.warnings().await
+        inner.release(release).await
     }
 }

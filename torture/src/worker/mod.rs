@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use distlock::backend::Wrapped;
 use distlock::{Client, DistLock, ErrorKind};
 use distlock_conformance::broken::Flaw;
 use futures_util::future::try_join_all;
@@ -52,7 +53,7 @@ pub async fn work(orders: &str) -> Result<Infallible> {
     if let Some(flaw) = &orders.flaw {
         store = flaw.parse::<Flaw>()?.inject(store);
     }
-    let client = Client::builder(Arc::new(Witness(store))).build()?;
+    let client = Client::new(Wrapped::new(store, Witness))?;
     try_join_all((0..orders.names.len()).map(|index| task::contend(&client, &orders, index)))
         .await?;
     anyhow::bail!("there is no lock to contend for")
