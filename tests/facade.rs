@@ -46,9 +46,10 @@ async fn a_store_that_is_compiled_out_names_its_feature() {
         ("zookeeper", "zookeeper", cfg!(feature = "zookeeper")),
     ] {
         // A backend that is there refuses the option before it dials.
-        let error = distlock::connect(format!("{scheme}://127.0.0.1:1/x?typo=1"))
-            .await
-            .unwrap_err();
+        let url = format!("{scheme}://127.0.0.1:1/x?typo=1");
+        let error = distlock::connect(&url).await.unwrap_err();
+        let lazy = distlock::connect_lazy(&url).unwrap_err();
+        assert_eq!(lazy.to_string(), error.to_string());
         let (kind, words) = match enabled {
             true => (ErrorKind::Invalid, "typo"),
             false => (ErrorKind::Unsupported, &*format!("the {feature:?} feature")),
@@ -58,6 +59,103 @@ async fn a_store_that_is_compiled_out_names_its_feature() {
             "{scheme}: {error}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_lazy_client_refuses_a_bad_url_as_connect_does() {
+    for url in [
+        "localhost",
+        "memory://?typo=1",
+        "memory://?token_base=-1",
+        "redis://127.0.0.1:1?password_file=/no/such/file",
+        "rediss://127.0.0.1:1?tls_ca=/no/such/file",
+        "redis://127.0.0.1:1/not-a-number",
+        "mysql://me@127.0.0.1:1/db?password_file=/no/such/file",
+        "mysql://me@127.0.0.1:1/db?pool_size=0",
+        "etcd://me@127.0.0.1:1?password_file=/no/such/file",
+        "etcds://127.0.0.1:1?tls_ca=/no/such/file",
+        "zookeeper://me@127.0.0.1:1?password_file=/no/such/file",
+        "zookeeper://127.0.0.1:1?acl=creator",
+        "zookeeper://127.0.0.1:1/a//b",
+        "sqlite://:memory:",
+    ] {
+        let error = distlock::connect(url).await.unwrap_err();
+        let lazy = distlock::connect_lazy(url).expect_err(url);
+        assert_eq!(lazy.to_string(), error.to_string());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_test_s_outage_reaches_a_program_that_connects_by_url() -> Result<()> {
+    let store = distlock::testing::TestStore::named("late")?;
+    store.set_available(false);
+    let error = distlock::connect("memory://late").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    let locks = distlock::connect_lazy("memory://late")?;
+    assert!(locks.health().await.is_err());
+    store.set_available(true);
+    locks.health().await
+}
+
+#[cfg(feature = "sqlite")]
+#[tokio::test]
+async fn a_lazy_client_opens_its_file_on_first_use() -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let file = directory.path().join("locks.db");
+    let locks = distlock::connect_lazy(format!("sqlite://{}", file.display()))?;
+    assert!(!file.exists());
+    locks.health().await?;
+    assert!(file.exists());
+    Ok(locks.lock("a").acquire().await?.release().await?)
+}
+
+#[cfg(all(
+    feature = "redis",
+    feature = "mysql",
+    feature = "etcd",
+    feature = "zookeeper"
+))]
+#[tokio::test]
+async fn a_lazy_client_starts_before_its_store() -> anyhow::Result<()> {
+    use std::time::Duration;
+
+    use distlock_conformance::{Fault, Fixture};
+    use distlock_testbed::{Setup, Testbed};
+
+    let start_early = async |setup| {
+        let testbed = Testbed::new(setup);
+        let link = testbed.link("lazy").await?;
+        let url = format!("{}&token_base={}", link.url, 1_i64 << 60);
+        let eager = distlock::connect(testbed.url("lazy").await?).await?;
+        link.proxy.apply(Fault::Cut);
+        let locks = distlock::connect_lazy(url)?;
+        let down = locks.health().await.unwrap_err();
+        assert_eq!(down.kind(), ErrorKind::Unavailable, "{setup}: {down}");
+
+        let ttl = Duration::from_secs(2);
+        let waiter = tokio::spawn(locks.lock("a").ttl(ttl).acquire());
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        link.proxy.restore();
+        let guard = waiter.await??;
+        assert!(guard.token().get() > 1 << 60, "{setup}");
+        assert_eq!(locks.limits(), eager.limits(), "{setup}");
+        locks.health().await?;
+        anyhow::Ok((guard, link, testbed))
+    };
+    let held = tokio::try_join!(
+        start_early(Setup::Redis),
+        start_early(Setup::Mysql),
+        start_early(Setup::Etcd),
+        start_early(Setup::Zookeeper),
+    )?;
+    // The watchdog needs a connection of its own to keep the locks through this.
+    let held = <[_; 4]>::from(held);
+    let longest = held.iter().map(|(guard, ..)| guard.valid_for()).max();
+    std::thread::sleep(longest.unwrap_or_default() + Duration::from_millis(100));
+    for (guard, _link, _testbed) in held {
+        guard.release().await?;
+    }
+    Ok(())
 }
 
 #[cfg(all(feature = "redis", feature = "mysql", feature = "etcd"))]
@@ -129,6 +227,39 @@ mod blocking {
             }
         });
         assert_eq!(counter.into_inner(), 200);
+        Ok(())
+    }
+
+    #[test]
+    fn a_test_store_works_without_a_runtime() -> Result<()> {
+        let store = distlock::testing::TestStore::named("threads")?;
+        store.set_available(false);
+        let locks = distlock::blocking::connect_lazy("memory://threads")?;
+        assert_eq!(locks.health().unwrap_err().kind(), ErrorKind::Unavailable);
+        store.set_available(true);
+        let guard = locks.lock("a").acquire()?;
+        store.revoke("a")?;
+        assert_eq!(guard.release().unwrap_err().kind(), ErrorKind::Lost);
+        Ok(())
+    }
+
+    #[cfg(feature = "redis")]
+    #[test]
+    fn a_credentials_callback_may_block_and_its_error_is_the_cause() -> Result<()> {
+        let fetch = || {
+            // This panics on a thread that runs async tasks.
+            let runtime = tokio::runtime::Builder::new_current_thread().build();
+            runtime.unwrap().block_on(async { Err("no token today") })
+        };
+        let url = "redis://me@127.0.0.1:1";
+        let lazy = distlock::blocking::connect_lazy_with_credentials(url, fetch)?;
+        let eager = distlock::blocking::connect_with_credentials(url, fetch);
+        for error in [lazy.health().unwrap_err(), eager.unwrap_err()] {
+            assert!(
+                format!("{error:#}").ends_with("no token today"),
+                "{error:#}"
+            );
+        }
         Ok(())
     }
 

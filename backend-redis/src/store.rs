@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Grant, Page, Place, Release, Released, Renewal, Renewed, Scope, StoreIdentity,
-    StoreUrl, Wake, async_trait,
+    Acquired, Claim, Grant, LazyStore, Page, Place, Release, Released, Renewal, Renewed, Scope,
+    StoreIdentity, StoreUrl, Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -42,16 +42,24 @@ impl RedisStore {
     /// `+sentinel` or `+cluster`; and `redis+unix`. It fails within five seconds if the servers
     /// cannot be reached or refuse the login.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
-        Self::open(Options::parse(url)?).await
+        Self::open(Options::parse(url)?.into()).await
+    }
+
+    /// Like [`connect`](Self::connect), but only checks the URL now, and connects on first use.
+    pub fn connect_lazy(url: &StoreUrl) -> Result<LazyStore> {
+        let options = Arc::new(Options::parse(url)?);
+        Ok(LazyStore::new(url, limits(&options), move || {
+            Self::open(options.clone())
+        }))
     }
 
     /// Connects to one server, with the address, login and TLS settings of the driver's client.
     pub async fn from_client(client: &redis::Client, scope: Scope) -> Result<Self> {
-        Self::open(Options::from_client(client, &scope)).await
+        Self::open(Options::from_client(client, &scope).into()).await
     }
 
-    async fn open(options: Options) -> Result<Self> {
-        let servers = Arc::new(Servers::connect(Arc::new(options)).await?);
+    async fn open(options: Arc<Options>) -> Result<Self> {
+        let servers = Arc::new(Servers::connect(options).await?);
         Ok(Self { servers })
     }
 
@@ -125,6 +133,12 @@ impl RedisStore {
     }
 }
 
+fn limits(options: &Options) -> Limits {
+    let mut limits = Limits::full(Duration::from_secs(1)).with_tickets();
+    limits.sharded = options.is_cluster();
+    limits
+}
+
 #[async_trait]
 impl DistLock for RedisStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
@@ -151,9 +165,7 @@ impl DistLock for RedisStore {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = Limits::full(Duration::from_secs(1)).with_tickets();
-        limits.sharded = self.servers.options().is_cluster();
-        limits
+        limits(self.servers.options())
     }
 
     fn token_base(&self) -> i64 {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Poller, Release, Released, Renewal, Renewed, Scope, StoreIdentity,
-    StoreUrl, Waiters, async_trait,
+    Acquired, Claim, LazyStore, Page, Poller, Release, Released, Renewal, Renewed, Scope,
+    StoreIdentity, StoreUrl, Waiters, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use sqlx::sqlite::SqliteConnectOptions;
@@ -43,6 +43,14 @@ impl SqliteStore {
         Self::with_options(options::from_url(url)?, url.scope().clone()).await
     }
 
+    /// Like [`connect`](Self::connect), but opens the file on first use. The directory is created now.
+    pub fn connect_lazy(url: &StoreUrl) -> Result<LazyStore> {
+        let options = connection::configure(options::from_url(url)?)?;
+        let scope = url.scope().clone();
+        let open = move || Self::with_options(options.clone(), scope.clone());
+        Ok(LazyStore::new(url, limits(), open))
+    }
+
     /// Opens the file that the driver's options name, and creates the tables if need be.
     ///
     /// The file is put in WAL mode. `synchronous`, `busy_timeout` and `shared_cache` are overridden.
@@ -76,6 +84,10 @@ impl SqliteStore {
     }
 }
 
+fn limits() -> Limits {
+    Limits::full(Duration::from_secs(1)).with_tickets()
+}
+
 #[async_trait]
 impl DistLock for SqliteStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
@@ -97,7 +109,7 @@ impl DistLock for SqliteStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1)).with_tickets()
+        limits()
     }
 
     fn token_base(&self) -> i64 {

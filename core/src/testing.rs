@@ -49,9 +49,11 @@ impl TestStore {
     /// of that name in this process, whenever it connected.
     pub fn named(name: &str) -> Result<Self> {
         match StoreUrl::parse(&format!("memory://{name}")) {
-            Ok(url) if !name.is_empty() && url.location() == name => Self::open(&url),
+            Ok(url) if !name.is_empty() && !name.contains("://") && url.location() == name => {
+                Self::open(&url)
+            }
             _ => Err(Error::invalid(format!(
-                "{name:?} cannot be the NAME of memory://NAME; give one without ? or #"
+                "{name:?} cannot be the NAME of memory://NAME; give the name alone, with no scheme or options"
             ))),
         }
     }

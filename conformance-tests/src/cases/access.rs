@@ -27,6 +27,7 @@ const TOUR: &[&str] = &[
     "model::random_mixes_of_modes_follow_the_grant_rule",
     "modes::readers_get_in_when_a_waiting_writer_gives_up",
     "operate::force_lets_the_next_in_and_tells_the_holder",
+    "operate::health_needs_no_lock",
     "operate::list_shows_the_locks_that_are_held",
     "reentrancy::the_store_shows_the_hold_count",
     "requests::an_expired_claim_cannot_touch_the_next",
@@ -54,14 +55,14 @@ async fn wrong_credentials_are_denied_at_once(cx: Context) -> Result<()> {
         .url_with_wrong_credentials(cx.namespace())
         .await?;
     // Some servers accept any login, and refuse what it then asks for.
-    let attempt = async {
+    let connect = || async {
         let store = (cx.subject.connect)(url.clone()).await?;
-        distlock_core::Client::builder(store)
-            .build()?
-            .lock("x")
-            .acquire()
-            .await
+        distlock_core::Client::builder(store).build()
     };
-    let answer = by(cx.soon() + cx.ttl(), "the refusal", attempt).await?;
-    keeps_the_password(&url, refused(Denied, "a wrong password", answer)?)
+    let locking = async { connect().await?.lock("x").acquire().await.map(drop) };
+    let checking = async { connect().await?.health().await };
+    let both = async { tokio::join!(locking, checking) };
+    let (locked, health) = by(cx.soon() + cx.ttl(), "the refusal", both).await?;
+    keeps_the_password(&url, refused(Denied, "a wrong password", locked)?)?;
+    keeps_the_password(&url, refused(Denied, "health with it", health)?)
 }

@@ -21,6 +21,7 @@ cases! {
     force_with_a_token_removes_only_that_grant: [Inspect, Evict, Modes],
     force_ends_a_minimum_hold: [Inspect, Evict, MinHold],
     a_resent_eviction_spares_the_next_holder: [Inspect, Evict],
+    health_needs_no_lock,
 }
 
 async fn listed(client: &Client, prefix: &str) -> Result<BTreeSet<String>> {
@@ -271,4 +272,11 @@ async fn a_resent_eviction_spares_the_next_holder(cx: Context) -> Result<()> {
         );
     }
     still_holds(&next).await
+}
+
+async fn health_needs_no_lock(cx: Context) -> Result<()> {
+    let a = cx.actor().await?;
+    a.health().await?;
+    ensure!(a.seen().acquires == 0, "health asked for a lock");
+    Ok(())
 }

@@ -19,6 +19,7 @@ cases! {
     a_wait_that_ends_in_an_outage_is_not_timed_out: [With(Link)],
     replies_later_than_the_lease_give_no_valid_guard: [With(Link)],
     validity_counts_from_the_request: [With(Link)],
+    health_fails_during_an_outage_only: [With(Link)],
     a_dead_endpoint_is_passed_over: [With(DeadEndpoint)],
 }
 
@@ -239,4 +240,19 @@ async fn a_dead_endpoint_is_passed_over(cx: Context) -> Result<()> {
     sleep(2 * cx.ttl()).await;
     guard.release().await?;
     waiter.granted_by(cx.soon()).await.map(drop)
+}
+
+async fn health_fails_during_an_outage_only(cx: Context) -> Result<()> {
+    let (a, proxy) = cx.linked().await?;
+    a.health().await?;
+    proxy.apply(Fault::Cut);
+    let health = by(cx.soon() + TIMEOUT, "health", a.health()).await?;
+    refused(Unavailable, "health in an outage", health)?;
+    proxy.restore();
+    let recovery = async {
+        while a.health().await.is_err() {
+            sleep(Duration::from_millis(100)).await;
+        }
+    };
+    by(cx.soon() + TIMEOUT, "health after the outage", recovery).await
 }

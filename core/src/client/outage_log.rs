@@ -36,10 +36,15 @@ struct Outage {
 }
 
 impl OutageLog {
-    pub(super) fn note_failure(&self, cause: &Error) {
+    /// `sent` is when the request that failed had left.
+    pub(super) fn note_failure(&self, cause: &Error, sent: Instant) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         if let Some(outage) = &mut state.outage {
             outage.last_failure = now;
+            return;
+        }
+        // Requests that were swallowed by the last outage time out after its end.
+        if state.last_ended > Some(sent) {
             return;
         }
         state.brief_recoveries = match state.last_ended {

@@ -138,7 +138,7 @@ impl Requests {
                 in_flight.permit.note_failure(&error);
                 // One failure may only mean that an idle connection was closed.
                 if in_flight.permit.class == Class::Retry {
-                    self.outage_log.note_failure(&error);
+                    self.outage_log.note_failure(&error, in_flight.permit.sent);
                 }
                 (Failure::Unavailable, error)
             }
@@ -177,7 +177,9 @@ impl Drop for InFlight<'_> {
         }
         let error = no_answer();
         if self.permit.note_failure(&error) || self.permit.class == Class::Retry {
-            self.requests.outage_log.note_failure(&error);
+            self.requests
+                .outage_log
+                .note_failure(&error, self.permit.sent);
         }
         // All the requests on a dead connection time out; only the first may replace it.
         let (reconnects, before) = (&self.requests.reconnects, self.reconnects_before);

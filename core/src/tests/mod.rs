@@ -3,11 +3,15 @@
 mod batcher;
 mod client;
 mod connection;
+mod lazy;
 mod login;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod outage_log;
 mod overload;
 mod poller;
 mod simulation;
 mod store_url;
+mod test_store;
 mod tickets;
+mod wrapper;
