@@ -43,6 +43,8 @@ pub(crate) enum Need {
     Scratch,
     /// The machine to itself: it would starve the cases beside it, on any set-up.
     Alone,
+    /// Room on the servers for a dozen clients or more.
+    ManyClients,
     /// A store that outlives the processes that use it.
     Outside,
     /// One of the fixture's hooks.

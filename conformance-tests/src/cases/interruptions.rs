@@ -5,16 +5,16 @@ use crate::kit::*;
 use crate::{Direction, Fault, Proxy};
 
 cases! {
-    a_client_cut_off_after_any_request_frees_the_lock: [With(Link)],
-    an_acquire_cancelled_with_its_request_held_back_expires: [With(Link)],
-    an_acquire_cancelled_with_its_reply_held_back_is_withdrawn: [With(Link)],
+    a_client_cut_off_after_any_request_frees_the_lock: [With(Link), ManyClients],
+    an_acquire_cancelled_with_its_request_held_back_expires: [With(Link), ManyClients],
+    an_acquire_cancelled_with_its_reply_held_back_is_withdrawn: [With(Link), ManyClients],
     an_acquire_whose_reply_is_lost_is_not_busy_against_itself: [With(Link)],
     a_reentry_whose_reply_is_lost_counts_once: [With(Link)],
     releases_whose_replies_are_lost_count_once: [With(Link)],
     a_resent_release_knows_that_its_minimum_hold_was_evicted: [With(Link), MinHold, Inspect, Evict],
     a_release_that_is_cut_off_is_left_to_expiry: [With(Link)],
     a_release_that_is_cancelled_goes_on: [With(Link)],
-    a_release_during_any_request_of_a_waiter_is_noticed: [With(Link)],
+    a_release_during_any_request_of_a_waiter_is_noticed: [With(Link), ManyClients],
     cancellations_on_a_pool_of_one_leave_later_grants_committed: [With(Pool)],
 }
 

@@ -11,6 +11,7 @@ use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
 use self::company::Company;
+use self::target::Planned;
 pub use self::target::Target;
 use crate::Fixture;
 use crate::subject::{Connect, Opened, boxed};
@@ -25,7 +26,7 @@ const CASES_AT_ONCE: usize = 20;
 #[must_use = "a suite does nothing until it is run"]
 pub struct Suite {
     connect: Connect,
-    trials: Vec<(Company, Trial)>,
+    trials: Vec<Planned>,
 }
 
 impl Suite {
@@ -51,7 +52,11 @@ impl Suite {
             let _turn = Company::Any.turn();
             test().map_err(|error| format!("{error:#}").into())
         });
-        self.trials.push((Company::Any, trial));
+        self.trials.push(Planned {
+            company: Company::Any,
+            rank: 0,
+            trial,
+        });
         self
     }
 
@@ -65,9 +70,9 @@ impl Suite {
         }
         let mut arguments = Arguments::from_args();
         arguments.test_threads.get_or_insert(CASES_AT_ONCE);
-        // Last, so that the machine has to fall quiet only once.
-        (self.trials).sort_by_key(|(company, _)| *company == Company::None);
-        let trials = self.trials.into_iter().map(|(_, trial)| trial).collect();
+        // Lone cases go last, so that the machine has to fall quiet only once.
+        (self.trials).sort_by_key(|it| (it.company == Company::None, it.rank));
+        let trials = self.trials.into_iter().map(|it| it.trial).collect();
         libtest_mimic::run(&arguments, trials).exit_code()
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use futures_util::future::LocalBoxFuture;
 use libtest_mimic::{Completion, Trial};
 use tokio::runtime::Builder;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, Semaphore};
 
 use super::company::Company;
 use crate::case::{Case, Need};
@@ -15,6 +15,9 @@ use crate::subject::{Connect, Subject, contain, random_word};
 use crate::{Context, Fixture, cases};
 
 type Body = Box<dyn FnOnce(Context) -> LocalBoxFuture<'static, Result<()>> + Send>;
+
+/// How many ordinary cases one with [`Need::ManyClients`] counts as.
+const MANY_CLIENTS_WEIGHT: u32 = 5;
 
 /// A named set-up of a store, and the cases to run on it: the whole suite, and any of your own.
 ///
@@ -25,7 +28,26 @@ pub struct Target<F> {
     fixture: Arc<F>,
     in_process: bool,
     whole_suite: bool,
+    cases_at_once: Option<u32>,
     own: Vec<Entry>,
+}
+
+/// How a target's cases share its servers.
+struct Servers {
+    /// A case that disturbs them takes this for writing.
+    access: RwLock<()>,
+    /// A permit for each case that may run, up to `cases_at_once`.
+    running: Semaphore,
+    cases_at_once: u32,
+}
+
+/// A trial, and when it starts.
+#[derive(Debug)]
+pub(super) struct Planned {
+    pub(super) company: Company,
+    /// Lower ranks start first, and equal ones in the order in which they were added.
+    pub(super) rank: usize,
+    pub(super) trial: Trial,
 }
 
 struct Entry {
@@ -43,6 +65,7 @@ impl<F: Fixture + 'static> Target<F> {
             fixture: Arc::new(fixture),
             in_process: false,
             whole_suite: true,
+            cases_at_once: None,
             own: Vec::new(),
         }
     }
@@ -57,6 +80,15 @@ impl<F: Fixture + 'static> Target<F> {
     /// Leaves out the suite's cases, for a set-up that exists to show something else.
     pub fn own_cases_only(mut self) -> Self {
         self.whole_suite = false;
+        self
+    }
+
+    /// Runs at most so many cases at a time, for servers that limit their connections.
+    ///
+    /// Most cases have two or three clients, and the few with over a dozen count as five cases.
+    /// Targets with such a limit run side by side, so that the suite takes no longer.
+    pub fn cases_at_once(mut self, most: u32) -> Self {
+        self.cases_at_once = Some(most.max(1));
         self
     }
 
@@ -133,13 +165,18 @@ impl<F: Fixture + 'static> Target<F> {
         self
     }
 
-    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = (Company, Trial)> {
+    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = Planned> {
         let suite = cases::all().filter(|_| self.whole_suite).map(Entry::from);
         let mut entries: Vec<_> = suite.chain(self.own).collect();
         entries.sort_by_key(|entry| entry.disturbs);
         let subject = Subject::new(connect, self.fixture, self.in_process);
-        let servers = Arc::new(RwLock::new(()));
-        entries.into_iter().map(move |entry| {
+        let cases_at_once = self.cases_at_once.unwrap_or(u16::MAX.into());
+        let servers = Arc::new(Servers {
+            access: RwLock::new(()),
+            running: Semaphore::new(cases_at_once as usize),
+            cases_at_once,
+        });
+        entries.into_iter().enumerate().map(move |(index, entry)| {
             let (subject, servers) = (subject.clone(), servers.clone());
             let company = Company::for_needs(entry.needs);
             let trial =
@@ -151,7 +188,13 @@ impl<F: Fixture + 'static> Target<F> {
                     drop((runtime, subject));
                     outcome.map_err(|error| format!("{error:#}").into())
                 });
-            (company, trial)
+            // Limited targets alternate, or the test threads would all queue for one of them.
+            let rank = self.cases_at_once.map_or(0, |_| index);
+            Planned {
+                company,
+                rank,
+                trial,
+            }
         })
     }
 }
@@ -169,18 +212,23 @@ impl From<&Case> for Entry {
 }
 
 impl Entry {
-    async fn run(self, subject: Arc<Subject>, servers: &RwLock<()>) -> Result<Completion> {
+    async fn run(self, subject: Arc<Subject>, servers: &Servers) -> Result<Completion> {
         let namespace = format!("t{}", random_word());
-        let shared = servers.read().await;
+        let shared = servers.access.read().await;
         if let Some(objection) = subject.objection(self.needs, &namespace).await? {
             return Ok(Completion::ignored_with(objection));
         }
         let _alone = if self.disturbs {
             drop(shared);
-            Some(servers.write().await)
+            Some(servers.access.write().await)
         } else {
             None
         };
+        let weight = match self.needs.contains(&Need::ManyClients) {
+            true => MANY_CLIENTS_WEIGHT.min(servers.cases_at_once),
+            false => 1,
+        };
+        let _running = servers.running.acquire_many(weight).await?;
         let cx = Context::new(subject, namespace).await?;
         cx.subject.keep_pace().await?;
         let mut outcome = contain(&cx, self.body).await;
