@@ -36,16 +36,25 @@ impl TlsOptions {
 
     /// Fails if a file cannot be read now.
     pub fn from_url(url: &StoreUrl) -> Result<Self> {
+        Self::with_file_options(url, [CA, CERT, KEY])
+    }
+
+    /// Like [`from_url`](Self::from_url), for a store whose own names for the options stand in for
+    /// `tls_ca`, `tls_cert` and `tls_key`.
+    pub fn with_file_options(url: &StoreUrl, names: [&'static str; 3]) -> Result<Self> {
+        let [ca_option, cert_option, key_option] = names;
         let file = |option| {
             let path = url.option::<PathBuf>(option)?;
             path.map(|path| SecretFile::new(option, &path)).transpose()
         };
-        let (cert, key) = (file(CERT)?, file(KEY)?);
+        let (cert, key) = (file(cert_option)?, file(key_option)?);
         if cert.is_some() != key.is_some() {
-            return Err(Error::invalid("tls_cert and tls_key go together"));
+            return Err(Error::invalid(format!(
+                "{cert_option} and {key_option} go together"
+            )));
         }
         let options = Self {
-            ca: file(CA)?,
+            ca: file(ca_option)?,
             cert_and_key: cert.zip(key),
             server_name: url.option(SERVER_NAME)?,
         };
