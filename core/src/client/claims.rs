@@ -67,6 +67,10 @@ impl Entry {
         }
     }
 
+    pub(super) fn has_renewal_error(&self) -> bool {
+        self.renewal_error.lock().is_some()
+    }
+
     pub(super) fn set_renewal_error(&self, error: Option<Error>) {
         // Dropped after the lock, as its source is the store's own type.
         let _previous = std::mem::replace(&mut *self.renewal_error.lock(), error);

@@ -13,6 +13,7 @@ use super::claim_state::{Due, Event, Failure};
 use super::claims::{Claims, Entry};
 use super::requests::Requests;
 use super::telemetry;
+use super::timing::MIN_TRY_TIMEOUT;
 use crate::{Error, Result};
 
 /// Where a client renews its locks and sends the releases of dropped guards.
@@ -156,7 +157,11 @@ impl WatchdogTask {
                 if failure == Failure::Refused {
                     telemetry::renewal_refused(&entry.claim, &error);
                 }
-                entry.set_renewal_error(Some(error));
+                // A try that the deadline cut short says less than the failure before it.
+                let was_cut_short = failure == Failure::TimedOut && until - sent < MIN_TRY_TIMEOUT;
+                if !(was_cut_short && entry.has_renewal_error()) {
+                    entry.set_renewal_error(Some(error));
+                }
                 self.claims.apply(&entry, Event::RenewalFailed(failure));
             }
         }
