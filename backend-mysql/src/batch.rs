@@ -1,17 +1,18 @@
 //! A batch of jobs as one packet and one commit.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use distlock_core::backend::{Batcher, Carrier, Claim, ClaimId, Priority, Progress, async_trait};
-use distlock_core::{Error, Name, Result};
-use parking_lot::Mutex;
+use distlock_core::backend::{
+    Batcher, Carrier, Claim, ClaimId, ManagedConnection, Priority, async_trait,
+};
+use distlock_core::{Name, Result};
 use sqlx::mysql::MySqlRow;
-use sqlx::{Executor, MySqlConnection};
 
-use crate::bells::{self, Bells};
-use crate::connection::{Packet, Position, REQUIRE_WRITABLE, Server};
-use crate::error::{from_driver, is_contention};
+use crate::connection::{Connection, MySqlDialer, Packet, Position, REQUIRE_WRITABLE};
+use crate::error::{from_driver, is_contention, table_locked};
 use crate::layout::{Namespace, RowKey};
+use crate::named_locks::NamedLocks;
 use crate::read::{Extent, Reads, View};
 use crate::sweep::{self, Sweeper};
 
@@ -21,9 +22,15 @@ const MAX_BATCH: usize = 256;
 const MAX_TRIES: u32 = 8;
 
 /// A lock-wait timeout ends the packet with its transaction open. If the client has stalled by
-/// then, the server must hang up, or the rows would stay locked for hours.
-const IMPATIENT: &str = "SET SESSION wait_timeout = 1";
-const PATIENT: &str = "SET SESSION wait_timeout = DEFAULT";
+/// then, the server must close the connection, or the rows would stay locked for hours.
+const SHORT_IDLE_TIMEOUT: &str = "SET SESSION wait_timeout = 1";
+const DEFAULT_IDLE_TIMEOUT: &str = "SET SESSION wait_timeout = DEFAULT";
+
+/// Fails if writes would wait for a table lock, and touches no row. A write itself would wait for
+/// a second, which a client with a short lease takes for silence. MySQL goes by the hint, and
+/// MariaDB by `NOWAIT`.
+const REQUIRE_NO_TABLE_LOCK: &str =
+    "SELECT /*+ MAX_EXECUTION_TIME(200) */ 1 FROM distlock_claims LIMIT 0 FOR UPDATE NOWAIT";
 
 /// A write, a read, or a write and then a read.
 #[derive(Default)]
@@ -34,8 +41,19 @@ pub(crate) struct Job {
 }
 
 impl Job {
+    fn writes(&self) -> bool {
+        !matches!(self.step, None | Some(Step::Select(_) | Step::Estimate(_)))
+    }
+
     fn needs_primary(&self) -> bool {
         !matches!(self.step, None | Some(Step::Estimate(_))) || !self.reads.is_empty()
+    }
+}
+
+impl From<Step> for Job {
+    fn from(step: Step) -> Self {
+        let (step, reads) = (Some(step), Vec::new());
+        Self { step, reads }
     }
 }
 
@@ -49,7 +67,7 @@ pub(crate) enum Step {
         row: (Name, ClaimId),
         sql: String,
     },
-    /// A change after which the claim's bell is to ring.
+    /// A change after which the claim's named lock is released.
     Remove {
         row: (Name, ClaimId),
         sql: String,
@@ -67,54 +85,85 @@ pub(crate) struct Done {
     pub(crate) views: Vec<Result<Arc<View>>>,
 }
 
-/// One connection, and the batches that take turns on it. Bells belong to a connection, so there
+/// One connection, and the batches that wait for it. Named locks belong to a connection, so there
 /// is only one; a batch shares its commit, which is what limits the server.
-pub(crate) type Line = Batcher<Courier>;
+pub(crate) type Batches = Batcher<PacketCarrier>;
 
-pub(crate) struct Courier {
-    pub(crate) server: Arc<Server>,
-    pub(crate) namespace: Namespace,
-    pub(crate) bells: Bells,
-    /// Empty while in use. A connection whose exchange was cut or failed never comes back.
-    idle: Mutex<Option<MySqlConnection>>,
-    sweeper: Sweeper,
-    pub(crate) progress: Progress,
+pub(crate) async fn select(batches: &Batches, sql: impl Into<String>) -> Result<Vec<MySqlRow>> {
+    let step = Step::Select(sql.into());
+    Ok(batches.submit(step.into()).await?.selected)
 }
 
-impl Courier {
-    pub(crate) fn line(server: Arc<Server>, namespace: Namespace) -> Arc<Line> {
-        let courier = Self {
-            server,
+pub(crate) struct PacketCarrier {
+    pub(crate) connection: ManagedConnection<MySqlDialer>,
+    pub(crate) namespace: Namespace,
+    sweeper: Sweeper,
+    /// Whether the last packet with writes failed or went unanswered.
+    write_failed: AtomicBool,
+}
+
+impl PacketCarrier {
+    pub(crate) fn batches(
+        connection: ManagedConnection<MySqlDialer>,
+        namespace: Namespace,
+    ) -> Arc<Batches> {
+        let carrier = Self {
+            connection,
             namespace,
-            bells: Bells::default(),
-            idle: Mutex::default(),
             sweeper: Sweeper::default(),
-            progress: Progress::default(),
+            write_failed: AtomicBool::new(false),
         };
-        Arc::new(Batcher::new(courier, 1, MAX_BATCH))
+        Arc::new(Batcher::new(carrier, 1, MAX_BATCH))
     }
 
-    pub(crate) fn hang_up(&self) {
-        self.idle.lock().take();
-        self.progress.give_up();
-    }
-
-    async fn connection(&self) -> Result<MySqlConnection> {
-        if let Some(connection) = self.idle.lock().take() {
-            return Ok(connection);
+    async fn send_with_retries(&self, connection: &Connection, jobs: &[Job]) -> Result<Vec<Done>> {
+        let writes = jobs.iter().any(Job::writes);
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            if writes && self.write_failed.swap(true, Relaxed) {
+                (connection.run(REQUIRE_NO_TABLE_LOCK).await).map_err(table_locked)?;
+            }
+            match self.send(connection, jobs).await {
+                Ok(done) => {
+                    self.write_failed.fetch_and(!writes, Relaxed);
+                    return Ok(done);
+                }
+                Err(error) if is_contention(&error) => {
+                    tracing::debug!("a batch met another session's locks: {error:#}");
+                    let roll_back = format!("ROLLBACK; {DEFAULT_IDLE_TIMEOUT}");
+                    connection.run(roll_back).await.map_err(from_driver)?;
+                    if tries == MAX_TRIES {
+                        return Err(error);
+                    }
+                }
+                Err(error) => return Err(error),
+            }
         }
-        self.progress.allow_for_dialing();
-        let connection = self.server.dial().await?;
-        self.bells.reset();
-        Ok(connection)
     }
 
-    fn plan(&self, jobs: &[Job], to_ring: &mut Vec<ClaimId>) -> (Packet, Plan) {
+    async fn send(&self, connection: &Connection, jobs: &[Job]) -> Result<Vec<Done>> {
+        let (packet, plan) = self.plan(jobs, &mut connection.named_locks.lock());
+        let mut outcomes = connection.send(packet).await?;
+        (connection.named_locks.lock()).note_released(plan.named_locks_released);
+        if let Some(at) = plan.search {
+            self.sweeper.found(&outcomes[at].rows);
+        }
+        let views = plan.reads.views(&outcomes);
+        let done = |(job, step): (&Job, Option<Position>)| Done {
+            matched: step.is_some_and(|at| outcomes[at].rows_matched > 0),
+            selected: step.map_or(Vec::new(), |at| std::mem::take(&mut outcomes[at].rows)),
+            views: (job.reads.iter().map(|(name, _)| views[name].clone())).collect(),
+        };
+        Ok(jobs.iter().zip(plan.steps).map(done).collect())
+    }
+
+    fn plan(&self, jobs: &[Job], named_locks: &mut NamedLocks) -> (Packet, Plan) {
         let (mut packet, mut plan) = (Packet::default(), Plan::default());
         let mut claims = Vec::new();
         let mut to_delete = self.sweeper.take_found();
         let mut changes = Vec::new();
-        let mut removed = Vec::new();
+        let mut renews = false;
         let mut selects = Vec::new();
         for (index, job) in jobs.iter().enumerate() {
             match &job.step {
@@ -122,10 +171,13 @@ impl Courier {
                     claims.push(claim);
                     to_delete.extend(expired.iter().cloned());
                 }
-                Some(Step::Change { row, sql }) => changes.push((row, index, sql)),
+                Some(Step::Change { row, sql }) => {
+                    changes.push((row, index, sql));
+                    renews = true;
+                }
                 Some(Step::Remove { row, sql }) => {
                     changes.push((row, index, sql));
-                    removed.push(row.1);
+                    named_locks.release_later(row.1);
                 }
                 Some(Step::Select(sql) | Step::Estimate(sql)) => selects.push((index, sql)),
                 None => {}
@@ -134,40 +186,37 @@ impl Courier {
         }
         plan.steps = vec![None; jobs.len()];
 
-        // Before the rows, so that whoever reads a claim finds its bell.
-        (self.bells).hang(claims.iter().map(|claim| claim.id()), &mut packet);
+        // Before the rows, so that whoever reads a claim finds its named lock.
+        packet.extend(named_locks.take(claims.iter().map(|claim| claim.id())));
 
         let transaction = !claims.is_empty() || !to_delete.is_empty() || changes.len() > 1;
         if transaction {
-            packet.push(format_args!("{IMPATIENT}, {REQUIRE_WRITABLE}"));
+            packet.push(format_args!("{SHORT_IDLE_TIMEOUT}, {REQUIRE_WRITABLE}"));
             packet.push("START TRANSACTION");
         } else if jobs.iter().any(Job::needs_primary) {
-            // A read can grant too: it tells a waiter that its turn has come.
+            // A read can grant too: it tells a waiter that it holds.
             packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         }
         if !to_delete.is_empty() {
             packet.push(sweep::delete(&to_delete));
         }
-        for statement in self.namespace.add(&claims) {
-            packet.push(statement);
-        }
+        packet.extend(self.namespace.add(&claims));
         // One order for all batches makes deadlocks rare.
         changes.sort();
-        let renews = changes.len() > removed.len();
         for (_, index, sql) in changes {
             plan.steps[index] = Some(packet.push(sql));
         }
         // Asked again, because a commit made after a demotion may never reach the new primary.
         if transaction {
             packet.push("COMMIT");
-            packet.push(format_args!("{PATIENT}, {REQUIRE_WRITABLE}"));
+            packet.push(format_args!("{DEFAULT_IDLE_TIMEOUT}, {REQUIRE_WRITABLE}"));
         } else if renews {
             packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         }
 
-        (removed.into_iter()).for_each(|id| _ = self.bells.ring_later(id));
-        to_ring.extend(self.bells.take_due());
-        bells::ring(to_ring, &mut packet);
+        let (release, count) = named_locks.release_due();
+        packet.extend(release);
+        plan.named_locks_released = count;
         plan.reads.push_to(&mut packet, &self.namespace);
         for (index, sql) in selects {
             plan.steps[index] = Some(packet.push(sql));
@@ -185,15 +234,18 @@ struct Plan {
     steps: Vec<Option<Position>>,
     reads: Reads,
     search: Option<Position>,
+    named_locks_released: usize,
 }
 
 #[async_trait]
-impl Carrier for Courier {
+impl Carrier for PacketCarrier {
     type Request = Job;
     type Reply = Done;
 
     async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
-        self.progress.track(self.run(jobs)).await
+        let send =
+            |connection: Arc<_>| async move { self.send_with_retries(&connection, &jobs).await };
+        self.connection.exchange(send).await
     }
 
     fn priority(&self, job: &Job) -> Priority {
@@ -202,42 +254,5 @@ impl Carrier for Courier {
             Some(Step::Remove { .. }) => Priority::Release,
             _ => Priority::Other,
         }
-    }
-}
-
-impl Courier {
-    async fn run(&self, jobs: Vec<Job>) -> Result<Vec<Done>> {
-        // An acquire can take several jobs, so only of a removal is it sure that nothing was sent.
-        let only_removals = (jobs.iter()).all(|job| matches!(job.step, Some(Step::Remove { .. })));
-        let connecting = self.connection().await;
-        let mut connection = connecting.map_err(|error| error.with_unsent(only_removals))?;
-        let mut to_ring = Vec::new();
-        for _ in 0..MAX_TRIES {
-            let (packet, plan) = self.plan(&jobs, &mut to_ring);
-            let mut outcomes = match packet.send(&mut connection).await {
-                Ok(outcomes) => outcomes,
-                Err(error) if is_contention(&error) => {
-                    tracing::debug!(%error, "sending a batch again");
-                    connection.execute("ROLLBACK").await.map_err(from_driver)?;
-                    continue;
-                }
-                Err(error) => return Err(from_driver(error)),
-            };
-            *self.idle.lock() = Some(connection);
-
-            if let Some(at) = plan.search {
-                self.sweeper.found(&outcomes[at].rows);
-            }
-            let views = plan.reads.views(&outcomes);
-            let done = |(job, step): (&Job, Option<Position>)| Done {
-                matched: step.is_some_and(|at| outcomes[at].rows_matched > 0),
-                selected: step.map_or(Vec::new(), |at| std::mem::take(&mut outcomes[at].rows)),
-                views: (job.reads.iter().map(|(name, _)| views[name].clone())).collect(),
-            };
-            return Ok(jobs.iter().zip(plan.steps).map(done).collect());
-        }
-        Err(Error::unavailable(
-            "another transaction keeps distlock's rows locked",
-        ))
     }
 }

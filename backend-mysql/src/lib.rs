@@ -11,15 +11,16 @@
 //! - A transaction is one packet, so a client that stalls holds no row lock.
 
 mod batch;
-mod bells;
 mod connection;
 mod error;
 mod inspect;
 mod layout;
+mod named_locks;
 mod options;
 mod read;
 mod store;
 mod sweep;
 mod wake;
+mod warnings;
 
 pub use crate::store::MySqlStore;

@@ -1,4 +1,4 @@
-//! The trait.
+//! The trait: acquire, renew and release.
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -6,19 +6,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, Page, Poller, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    Acquired, Claim, ClaimId, Grant, Login, ManagedConnection, Page, Poller, Release, Released,
+    Renewal, Renewed, Scope, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
 use tokio::runtime::Handle;
 
-use crate::batch::{Courier, Job, Line, Step};
-use crate::connection::Server;
+use crate::batch::{Batches, Job, PacketCarrier, Step, select};
+use crate::connection::MySqlDialer;
 use crate::layout::{Namespace, RowKey};
+use crate::options::Options;
 use crate::read::{Extent, View};
 use crate::wake::Waker;
-use crate::{inspect, options};
+use crate::{inspect, warnings};
 
 /// How many expired rows one request deletes, to keep its statement small.
 const MAX_EXPIRED: usize = 500;
@@ -32,7 +33,7 @@ const MAX_EXPIRED: usize = 500;
 /// # Ok(()) }
 /// ```
 pub struct MySqlStore {
-    line: Arc<Line>,
+    batches: Arc<Batches>,
     waker: Waker,
     poller: Arc<Poller<Waker>>,
     scope: Scope,
@@ -41,49 +42,95 @@ pub struct MySqlStore {
 impl MySqlStore {
     /// Connects to a `mysql://` or `mariadb://` URL, and creates the tables if need be.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
-        let (options, pool_size) = options::from_url(url)?;
-        Self::with_options(options, pool_size, url.scope().clone()).await
+        Self::open(Options::from_url(url)?, url.scope().clone()).await
     }
 
     /// Connects with the driver's options, and creates the tables if need be.
     ///
     /// The store opens at most `pool_size` connections, and one more for the watchdog. The options'
-    /// TLS mode is used as it is.
+    /// TLS mode and their choice of the cleartext plugin are used as they are.
     pub async fn with_options(
         options: MySqlConnectOptions,
         pool_size: NonZeroU32,
         scope: Scope,
     ) -> Result<Self> {
-        let server = Arc::new(Server::new(options));
-        let line = Courier::line(server, Namespace::new(scope.namespace()));
-        line.submit(Job::default()).await?;
-        let waker = Waker::new(line.clone(), pool_size.get() as usize - 1);
+        let options = Options {
+            driver: options,
+            tls: None,
+            login: Login::default(),
+            pool_size,
+        };
+        Self::open(options, scope).await
+    }
+
+    async fn open(options: Options, scope: Scope) -> Result<Self> {
+        let dialer = MySqlDialer::new(options.driver, options.tls);
+        let connection = ManagedConnection::new(dialer, options.login);
+        connection.connect().await?;
+        let batches = PacketCarrier::batches(connection, Namespace::new(scope.namespace()));
+        let waker = Waker::new(batches.clone(), options.pool_size.get() as usize - 1);
         Ok(Self {
             poller: Arc::new(Poller::new(waker.clone(), waker.waiters.clone())),
-            line,
+            batches,
             waker,
             scope,
         })
     }
 
     fn namespace(&self) -> &Namespace {
-        &self.line.carrier().namespace
+        &self.batches.carrier().namespace
     }
 
     async fn read(&self, step: Option<Step>, name: &Name, extent: Extent) -> Result<Arc<View>> {
         let reads = vec![(name.clone(), extent)];
-        let mut done = self.line.submit(Job { step, reads }).await?;
+        let mut done = self.batches.submit(Job { step, reads }).await?;
         done.views.remove(0)
     }
 
-    /// Stores the claim, and reads enough of its queue to tell where it stands.
+    /// Stores the claim, and reads the head of its queue.
     async fn add(&self, claim: &Claim, expired: Vec<RowKey>) -> Result<Arc<View>> {
-        let (name, id) = (claim.name(), claim.id());
         let step = Step::Add {
             claim: claim.clone(),
             expired,
         };
-        let mut view = self.read(Some(step), name, Extent::Head).await?;
+        self.read(Some(step), claim.name(), Extent::Head).await
+    }
+
+    /// Takes an acquire from its first answer to its end. Usually that needs no other request.
+    async fn finish_acquire(&self, claim: &Claim, mut head: Arc<View>) -> Result<Acquired> {
+        loop {
+            let view = self.read_enough(claim, head).await?;
+            let row = |&id| self.namespace().row(claim.name(), id);
+            let expired: Vec<_> = view.expired.iter().take(MAX_EXPIRED).map(row).collect();
+            match view.queue.standing(claim.id()) {
+                _ if !expired.is_empty() => {}
+                Acquired::Granted(Grant { token, .. })
+                    if claim.queues() && claim.granted_lease() > claim.waiting_lease() =>
+                {
+                    let lease = claim.granted_lease();
+                    if self.extend(claim, token, lease, None).await? {
+                        return Ok(Acquired::Granted(Grant::new(token, lease)));
+                    }
+                }
+                Acquired::Busy if !claim.queues() && would_hold(&view, claim) => {}
+                Acquired::Busy => {
+                    if let Some(connection) = self.batches.carrier().connection.current() {
+                        connection.named_locks.lock().release_later(claim.id());
+                    }
+                    return Ok(Acquired::Busy);
+                }
+                answer => {
+                    self.waker.listen_for(claim.name(), &view, claim.id());
+                    return Ok(self.poller.watch(claim, answer));
+                }
+            }
+            head = self.add(claim, expired).await?;
+        }
+    }
+
+    /// Reads past the head of the queue, if that does not tell where the claim stands.
+    async fn read_enough(&self, claim: &Claim, mut view: Arc<View>) -> Result<Arc<View>> {
+        let (name, id) = (claim.name(), claim.id());
         if !view.partial || !matches!(view.queue.standing(id), Acquired::Busy) {
             return Ok(view);
         }
@@ -103,12 +150,11 @@ impl MySqlStore {
         lease: Duration,
         hold_count: Option<u32>,
     ) -> Result<bool> {
-        let step = Some(Step::Change {
+        let step = Step::Change {
             row: (claim.name().clone(), claim.id()),
             sql: self.namespace().extend(claim, token, lease, hold_count),
-        });
-        let reads = Vec::new();
-        Ok(self.line.submit(Job { step, reads }).await?.matched)
+        };
+        Ok(self.batches.submit(step.into()).await?.matched)
     }
 
     async fn remove(&self, name: &Name, id: ClaimId, sql: String) -> Result<Released> {
@@ -116,10 +162,10 @@ impl MySqlStore {
         let step = Some(Step::Remove { row, sql });
         let any_waiter = !self.waker.waiters.is_empty();
         let reads = Vec::from_iter(any_waiter.then(|| (name.clone(), Extent::Head)));
-        let done = self.line.submit(Job { step, reads }).await?;
-        self.waker.ring_bell_of(id);
+        let done = self.batches.submit(Job { step, reads }).await?;
+        self.waker.release_named_lock(id);
         if let Some(Ok(view)) = done.views.first() {
-            self.waker.notice([(name, view)]);
+            self.waker.wake_and_listen([(name, view)]);
         }
         Ok(if done.matched {
             Released::Removed
@@ -138,34 +184,9 @@ fn would_hold(view: &View, claim: &Claim) -> bool {
 #[async_trait]
 impl DistLock for MySqlStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        let mut expired = Vec::new();
-        loop {
-            let view = self.add(claim, std::mem::take(&mut expired)).await?;
-            let row = |&id| self.namespace().row(claim.name(), id);
-            expired.extend(view.expired.iter().take(MAX_EXPIRED).map(row));
-            if !expired.is_empty() {
-                continue;
-            }
-            match view.queue.standing(claim.id()) {
-                Acquired::Granted(Grant { token, .. })
-                    if claim.queues() && claim.granted_lease() > claim.waiting_lease() =>
-                {
-                    let lease = claim.granted_lease();
-                    if self.extend(claim, token, lease, None).await? {
-                        return Ok(Acquired::Granted(Grant::new(token, lease)));
-                    }
-                }
-                Acquired::Busy if !claim.queues() && would_hold(&view, claim) => {}
-                Acquired::Busy => {
-                    self.line.carrier().bells.ring_later(claim.id());
-                    return Ok(Acquired::Busy);
-                }
-                answer => {
-                    (self.waker).listen_for_turn(claim.name(), &view, claim.id());
-                    return Ok(self.poller.watch(claim, answer));
-                }
-            }
-        }
+        let head = self.add(claim, Vec::new()).await?;
+        // The claim may be stored now, whatever becomes of a later request.
+        (self.finish_acquire(claim, head).await).map_err(|error| error.with_unsent(false))
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
@@ -192,30 +213,32 @@ impl DistLock for MySqlStore {
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let server = self.line.carrier().server.clone();
+        let connection = self.batches.carrier().connection.fork();
         Some(Arc::new(Self {
-            line: Courier::line(server, self.namespace().clone()),
+            batches: PacketCarrier::batches(connection, self.namespace().clone()),
             waker: self.waker.clone(),
             poller: self.poller.clone(),
             scope: self.scope.clone(),
         }))
     }
 
+    async fn ping(&self, _name: &Name) -> Result<()> {
+        select(&self.batches, "DO 0").await.map(drop)
+    }
+
     fn reconnect(&self) {
-        if self.line.carrier().progress.is_stalled() {
-            self.line.abort();
-            self.line.carrier().hang_up();
-            self.waker.hang_up();
+        if self.batches.carrier().connection.reconnect() {
+            self.waker.close_idle_connections();
         }
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        let mut locks = inspect::describe(&self.line, vec![name.clone()]).await?;
+        let mut locks = inspect::describe(&self.batches, vec![name.clone()]).await?;
         locks.remove(0)
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
-        inspect::list(&self.line, prefix, cursor).await
+        inspect::list(&self.batches, prefix, cursor).await
     }
 
     async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
@@ -227,7 +250,7 @@ impl DistLock for MySqlStore {
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {
-        inspect::warnings(&self.line).await
+        warnings::warnings(&self.batches).await
     }
 }
 

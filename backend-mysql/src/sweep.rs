@@ -23,14 +23,14 @@ pub(crate) struct Sweeper(Mutex<State>);
 #[derive(Default)]
 struct State {
     found: BTreeSet<RowKey>,
-    rests_until: Option<Instant>,
+    next_search: Option<Instant>,
 }
 
 impl Sweeper {
     /// A search for expired rows in every namespace, if it is time for one.
     pub(crate) fn search(&self) -> Option<String> {
-        let rests_until = self.0.lock().rests_until;
-        (rests_until.is_none_or(|until| until <= Instant::now())).then(|| {
+        let next_search = self.0.lock().next_search;
+        (next_search.is_none_or(|until| until <= Instant::now())).then(|| {
             format!(
                 "SELECT namespace, name, id FROM distlock_claims FORCE INDEX (by_expiry) \
                  WHERE expires_at <= {NOW} LIMIT {ROWS_PER_SEARCH}"
@@ -43,7 +43,7 @@ impl Sweeper {
         let key = |row| RowKey::new(bytes(row, 0), bytes(row, 1), bytes(row, 2));
         *self.0.lock() = State {
             found: rows.iter().map(key).collect(),
-            rests_until: (rows.len() < ROWS_PER_SEARCH).then(|| Instant::now() + SEARCH_EVERY),
+            next_search: (rows.len() < ROWS_PER_SEARCH).then(|| Instant::now() + SEARCH_EVERY),
         };
     }
 

@@ -57,7 +57,8 @@ impl Store {
         Ok(Deployment::Servers(match self {
             Self::Redis => Testbed::new(Setup::Redis),
             Self::Etcd => Testbed::new(Setup::Etcd),
-            Self::Mysql => Testbed::new(Setup::Mysql),
+            // The baselines take a connection for each task.
+            Self::Mysql => Testbed::new(Setup::Mysql).with_args(["--max-connections=2000"]),
             // The testbed's server is set to start and tidy up quickly. This undoes that.
             Self::Zookeeper => Testbed::new(Setup::Zookeeper).with_args([
                 "-XX:TieredStopAtLevel=4",

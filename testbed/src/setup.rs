@@ -28,6 +28,8 @@ pub enum Setup {
     Mariadb,
     /// One MySQL server that asks for a client certificate and a password.
     MysqlTls,
+    /// A MySQL primary, which the URL names, and its read-only replica (node 1).
+    MysqlReplica,
     /// One etcd member.
     Etcd,
     /// Three etcd members.
@@ -48,7 +50,7 @@ use Setup::*;
 
 impl Setup {
     /// Every set-up.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Redis,
         Valkey,
         RedisSentinel,
@@ -57,6 +59,7 @@ impl Setup {
         Mysql,
         Mariadb,
         MysqlTls,
+        MysqlReplica,
         Etcd,
         EtcdCluster,
         EtcdTls,
@@ -77,6 +80,7 @@ impl Setup {
             Mysql => "mysql",
             Mariadb => "mariadb",
             MysqlTls => "mysql-tls",
+            MysqlReplica => "mysql-replica",
             Etcd => "etcd",
             EtcdCluster => "etcd-cluster",
             EtcdTls => "etcd-tls",
@@ -92,6 +96,7 @@ impl Setup {
         match self {
             RedisSentinel | RedisCluster => 6,
             EtcdCluster | ZookeeperEnsemble => 3,
+            MysqlReplica => 2,
             _ => 1,
         }
     }
@@ -109,7 +114,7 @@ impl Setup {
         match self {
             Redis | RedisSentinel | RedisCluster | RedisTls => Product::Redis,
             Valkey => Product::Valkey,
-            Mysql | MysqlTls => Product::Mysql,
+            Mysql | MysqlTls | MysqlReplica => Product::Mysql,
             Mariadb => Product::Mariadb,
             Etcd | EtcdCluster | EtcdTls | EtcdProxy => Product::Etcd,
             Zookeeper | ZookeeperEnsemble | ZookeeperDigest => Product::Zookeeper,
@@ -127,7 +132,9 @@ impl Setup {
             Hook::ExpiringCredentials => self == EtcdTls,
             Hook::Pool => is_sql,
             Hook::DropCaches => self.product() != Product::Zookeeper,
-            Hook::DeadEndpoint | Hook::KillLeader | Hook::IsolateLeader => self.node_count() > 1,
+            Hook::DeadEndpoint | Hook::KillLeader | Hook::IsolateLeader => {
+                !self.isolable_nodes().is_empty()
+            }
             _ => false,
         }
     }

@@ -83,6 +83,12 @@ impl Testbed {
         self.deployment().await?.store.administer(args).await
     }
 
+    /// Like [`cli`](Self::cli), with the client connected to this node. Only MySQL has it.
+    pub async fn cli_on(&self, node: usize, args: &[&str]) -> Result<String> {
+        let deployment = self.deployment().await?;
+        deployment.store.administer_node(node, args).await
+    }
+
     /// The client of [`cli`](Self::cli), for a long run. Add its arguments and pipes.
     ///
     /// It hears `SIGTERM` and `SIGINT`. After `SIGKILL` its container stays until the servers go.

@@ -57,7 +57,7 @@ impl Schedule {
             worker_faults.extend([W::Cut, W::Silence, W::Strand]);
             worker_faults.extend([W::HoldRequests, W::DropReplies, W::DelayReplies]);
             server_faults.push((Restart, All));
-            if setup.node_count() == 1 {
+            if setup.isolable_nodes().is_empty() {
                 server_faults.extend([(Kill, All), (Pause, All)]);
             } else {
                 let on_leader = [Kill, Kill, Restart, Pause, Isolate, Isolate];

@@ -27,7 +27,7 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
             "layout::any_text_is_stored_as_its_bytes",
             any_text_is_stored_as_its_bytes,
         )
-        .case(
+        .disturbing_case(
             "layout::many_clients_create_the_tables_at_once",
             many_clients_create_the_tables_at_once,
         )

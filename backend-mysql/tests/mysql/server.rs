@@ -47,6 +47,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
             "server::a_renewal_that_commits_late_keeps_the_lock",
             a_renewal_that_commits_late_keeps_the_lock,
         )
+        .case(
+            "server::a_table_lock_is_named_and_piles_up_no_connections",
+            a_table_lock_is_named_and_piles_up_no_connections,
+        )
         .disturbing_case(
             "server::a_read_only_server_is_unavailable",
             a_read_only_server_is_unavailable,
@@ -102,26 +106,30 @@ async fn its_own_defaults_draw_no_warning(cx: Context, _: Arc<Testbed>) -> Resul
     Ok(())
 }
 
-/// Another program's transaction, which has changed one claim's row and stays open.
-struct OpenTransaction(Child);
+/// Another program's session, which stays open.
+struct OtherSession(Child);
 
-impl OpenTransaction {
+impl OtherSession {
+    /// Changes one claim's row, and does not commit.
     async fn begin(testbed: &Testbed, update: &str) -> Result<Self> {
+        Self::run(testbed, &format!("BEGIN; {update}; SELECT ROW_COUNT()")).await
+    }
+
+    /// Runs statements that end by printing 1.
+    async fn run(testbed: &Testbed, statements: &str) -> Result<Self> {
         let mut command = testbed.cli_command().await?;
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
         let output = child.stdout.take().context("no output")?;
-        let mut transaction = Self(child);
-        transaction
-            .send(&format!("BEGIN; {update}; SELECT ROW_COUNT();\n"))
-            .await?;
+        let mut session = Self(child);
+        session.send(&format!("{statements};\n")).await?;
         assert_eq!(
             BufReader::new(output).lines().next_line().await?.as_deref(),
             Some("1")
         );
-        Ok(transaction)
+        Ok(session)
     }
 
     async fn send(&mut self, sql: &str) -> Result<()> {
@@ -145,7 +153,7 @@ async fn a_lock_wait_timeout_does_not_surface(cx: Context, testbed: Arc<Testbed>
         anyhow::bail!("a free lock was not granted");
     };
     let relabel = format!("UPDATE {database}.distlock_claims SET label = 'other'");
-    let other = OpenTransaction::begin(&testbed, &relabel).await?;
+    let other = OtherSession::begin(&testbed, &relabel).await?;
     let renewal = Renewal::new(claim, grant.token, 1);
     let (renewed, committed) = tokio::join!(store.renew(&renewal), other.commit_slowly());
     committed?;
@@ -167,7 +175,7 @@ async fn a_renewal_that_commits_late_keeps_the_lock(
     )
     .await?;
     let renew = format!("UPDATE {table} SET expires_at = UTC_TIMESTAMP(6) + INTERVAL 1 MINUTE");
-    let renewal = OpenTransaction::begin(&testbed, &renew).await?;
+    let renewal = OtherSession::begin(&testbed, &renew).await?;
     let next = claim("x", Mode::Exclusive)?;
     let (answer, committed) = tokio::join!(store.acquire(&next), renewal.commit_slowly());
     committed?;
@@ -191,7 +199,7 @@ async fn a_client_that_stalls_in_a_lock_wait_keeps_no_rows(
         anyhow::bail!("a free lock was not granted");
     };
     let relabel = format!("UPDATE {database}.distlock_claims SET label = 'other'");
-    let other = OpenTransaction::begin(&testbed, &relabel).await?;
+    let other = OtherSession::begin(&testbed, &relabel).await?;
 
     // One batch, which locks the counter of "y" and then waits for the row of "x".
     link.proxy.apply(Fault::Hold(Direction::Replies));
@@ -207,6 +215,46 @@ async fn a_client_that_stalls_in_a_lock_wait_keeps_no_rows(
     let next = cx.open(&url).await?;
     next.acquire(&claim("y", Mode::Exclusive)?).await?;
     Ok(())
+}
+
+async fn a_table_lock_is_named_and_piles_up_no_connections(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let client = cx.connect(&url).await?;
+    let short = client
+        .lock("x")
+        .ttl(Duration::from_secs(3))
+        .acquire()
+        .await?;
+    let long = client
+        .lock("y")
+        .ttl(Duration::from_secs(60))
+        .acquire()
+        .await?;
+    let lock = format!("LOCK TABLES {database}.distlock_claims READ; SELECT 1");
+    let mut dump = OtherSession::run(&testbed, &lock).await?;
+
+    short.lost().await;
+    let lost = short.release().await.expect_err("the lock was kept");
+    let refused = client.lock("z").try_acquire().await;
+    for error in [lost, refused.expect_err("a locked table took a claim")] {
+        let message = format!("{error:#}");
+        assert!(
+            message.contains("table lock") && message.contains("--single-transaction"),
+            "{message}"
+        );
+    }
+    let count =
+        format!("SELECT COUNT(*) FROM information_schema.processlist WHERE db = '{database}'");
+    let connections: u32 = sql(&testbed, &count).await?.parse()?;
+    // The client's two, and for each one that it has just given up.
+    assert!(connections <= 4, "{connections} connections");
+
+    dump.send("UNLOCK TABLES;\n").await?;
+    assert!(dump.0.wait().await?.success());
+    Ok(long.release().await?)
 }
 
 async fn a_read_only_server_is_unavailable(cx: Context, testbed: Arc<Testbed>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use distlock_conformance::{Context, Target};
-use distlock_core::ErrorKind;
+use distlock_core::{DistLock, ErrorKind};
 use distlock_testbed::Testbed;
 use url::Url;
 
@@ -20,6 +20,10 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
         ("/db?ssl-mode=always", "the driver refuses"),
         ("/db?ssl-mode=VERIFY_CA&ssl-verify=false", "contradicts"),
         ("/db?ssl-ca=/no/such/file", "ssl-ca"),
+        ("/db?password_file=/no/such/file", "keep one"),
+        ("/db?tls_server_name=db:3306", "no port"),
+        ("/db?tls_server_name=a&tls-sni-servername=b", "keep one"),
+        ("/a,b", "%2C"),
         (",127.0.0.1:2/db", "one server"),
     ] {
         let error = runtime.block_on(refusal(&format!("mysql://app:s3cret@127.0.0.1:1{rest}")))?;
@@ -60,7 +64,12 @@ async fn the_server_is_verified_by_default(cx: Context, _: Arc<Testbed>) -> Resu
         (
             &["ssl-mode"],
             "&tls-sni-servername=other.invalid",
-            "tls-sni-servername=",
+            "tls_server_name=",
+        ),
+        (
+            &["ssl-mode"],
+            "&tls_server_name=other.invalid",
+            "tls_server_name=",
         ),
     ] {
         let error = refusal(&edited(cx.url(), without, with)?).await?;
@@ -73,7 +82,12 @@ async fn the_server_is_verified_by_default(cx: Context, _: Arc<Testbed>) -> Resu
     }
     connect(&edited(cx.url(), &unknown_authority, "&ssl-verify=false")?).await?;
     let unverified = "&ssl-mode=REQUIRED&ssl-verify=false";
-    connect(&edited(cx.url(), &unknown_authority, unverified)?).await?;
+    let store = connect(&edited(cx.url(), &unknown_authority, unverified)?).await?;
+    let warnings = store.warnings().await?;
+    assert!(
+        matches!(&warnings[..], [only] if only.contains("not verified")),
+        "{warnings:?}"
+    );
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Bells, and queues longer than the head that is read of them.
+//! Named locks, and queues longer than the head that is read of them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use crate::{claim, sql};
 pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
     target
         .case(
-            "waking::a_bell_hangs_until_the_guard_is_dropped",
-            a_bell_hangs_until_the_guard_is_dropped,
+            "waking::a_named_lock_is_held_until_the_guard_is_dropped",
+            a_named_lock_is_held_until_the_guard_is_dropped,
         )
         .case(
             "waking::a_writer_past_the_head_keeps_later_readers_out",
@@ -28,20 +28,27 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
             "waking::a_waiter_far_back_polls_seldom_on_one_connection",
             a_waiter_far_back_polls_seldom_on_one_connection,
         )
+        .case(
+            "waking::only_the_first_waiters_open_a_second_connection",
+            only_the_first_waiters_open_a_second_connection,
+        )
 }
 
-async fn a_bell_hangs_until_the_guard_is_dropped(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+async fn a_named_lock_is_held_until_the_guard_is_dropped(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let client = cx.client().await?;
     let guard = client.lock("x").acquire().await?;
-    let bell = format!("'dlock:{}'", client.status("x").await?.holders[0].id);
+    let named_lock = format!("'dlock:{}'", client.status("x").await?.holders[0].id);
     assert_eq!(
-        sql(&testbed, &format!("SELECT IS_FREE_LOCK({bell})")).await?,
+        sql(&testbed, &format!("SELECT IS_FREE_LOCK({named_lock})")).await?,
         "0"
     );
-    // The watchdog's connection sends this release, and the bell is on another.
+    // The watchdog's connection sends this release, and the named lock is on another.
     drop(guard);
     assert_eq!(
-        sql(&testbed, &format!("SELECT GET_LOCK({bell}, 20)")).await?,
+        sql(&testbed, &format!("SELECT GET_LOCK({named_lock}, 20)")).await?,
         "1"
     );
     Ok(())
@@ -107,4 +114,24 @@ async fn a_waiter_far_back_polls_seldom_on_one_connection(
         .await??
         .release()
         .await?)
+}
+
+async fn only_the_first_waiters_open_a_second_connection(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let store = cx.store().await?;
+    for _holder_and_waiters in 0..8 {
+        store.acquire(&claim("x", Mode::Exclusive)?).await?;
+    }
+    let mut waiting = Vec::new();
+    for expected in [2, 1] {
+        let link = cx.link().await?;
+        let waiter = cx.open(&link.url).await?;
+        let place = waiter.acquire(&claim("x", Mode::Exclusive)?).await?;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        assert_eq!(link.proxy.traffic().connections, expected);
+        waiting.push((link, waiter, place));
+    }
+    Ok(())
 }

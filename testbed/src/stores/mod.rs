@@ -68,6 +68,11 @@ pub(crate) trait Store: Send + Sync {
         bail!("this store has no caches to drop")
     }
 
+    /// Like [`administer`](Self::administer), with the client connected to this node.
+    async fn administer_node(&self, _node: usize, _args: &[&str]) -> Result<String> {
+        bail!("this store's client cannot be given a node")
+    }
+
     /// Runs [`cli`](Self::cli) to its end.
     async fn administer(&self, args: &[&str]) -> Result<String> {
         let mut words = self.cli().await?;

@@ -1,4 +1,4 @@
-//! MySQL and MariaDB: one server, with or without TLS.
+//! MySQL and MariaDB: one server, with or without TLS, or a primary and its replica.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use tokio::process::Command;
 use super::{Store, new_user};
 use crate::address::{Address, PASSWORD, USER};
 use crate::certificates::Certificates;
-use crate::host::{Node, Site, cache_dir, output_of};
+use crate::host::{Node, Site, cache_dir, output_of, wait_for};
 use crate::{Setup, words};
 
 const DATABASE: &str = "distlock";
@@ -26,9 +26,10 @@ const SCHEMA: &str = concat!(
 
 pub(super) struct Mysql {
     site: Arc<Site>,
-    nodes: [Node; 1],
+    /// The first takes the writes.
+    nodes: Vec<Node>,
     flavour: &'static Flavour,
-    port: SocketAddr,
+    ports: Vec<SocketAddr>,
     tls: Option<Certificates>,
 }
 
@@ -80,48 +81,61 @@ pub(super) fn plan(setup: Setup, site: &Arc<Site>, args: &[String]) -> Result<My
     let tls = (setup == Setup::MysqlTls)
         .then(|| Certificates::issue(site))
         .transpose()?;
-    let (port, dir) = (site.port()?, site.path("data"));
+    let ports = site.ports(setup.node_count())?;
     let account = create_user(USER, "ALL", tls.is_some());
     let init = format!("CREATE DATABASE IF NOT EXISTS {DATABASE};\n{account}");
-    let mut command = words![
-        flavour.server,
-        "--no-defaults",
-        format!("--datadir={dir}"),
-        format!("--tmpdir={dir}"),
-        format!("--socket={}", site.path("socket")),
-        format!("--pid-file={dir}/pid"),
-        format!("--init-file={}", site.write("init.sql", &init)?),
-        format!("--bind-address={}", port.ip()),
-        format!("--port={}", port.port()),
-        "--secure-file-priv=",
-        "--skip-name-resolve",
-        "--max-connections=2000",
-        "--performance-schema=OFF",
-    ];
-    command.extend(
-        flavour
-            .flags
-            .iter()
-            .map(|&flag| flag.to_owned())
-            .chain(as_root()),
-    );
-    command.extend(match &tls {
-        None => words![flavour.no_tls],
-        Some(tls) => words![
-            format!("--ssl-ca={}", tls.authority),
-            format!("--ssl-cert={}", tls.server.certificate),
-            format!("--ssl-key={}", tls.server.key),
-            "--require-secure-transport=ON",
-        ],
-    });
-    command.extend_from_slice(args);
+    let init = site.write("init.sql", &init)?;
+    let node = |(index, port): (usize, &SocketAddr)| {
+        let dir = site.path(&format!("data{index}"));
+        let mut command = words![
+            flavour.server,
+            "--no-defaults",
+            format!("--datadir={dir}"),
+            format!("--tmpdir={dir}"),
+            socket_option(site, index),
+            format!("--pid-file={dir}/pid"),
+            format!("--init-file={init}"),
+            format!("--bind-address={}", port.ip()),
+            format!("--port={}", port.port()),
+            "--secure-file-priv=",
+            "--skip-name-resolve",
+            "--performance-schema=OFF",
+        ];
+        command.extend(flavour.flags.iter().map(|&flag| flag.to_owned()));
+        command.extend(as_root());
+        command.extend(match &tls {
+            None => words![flavour.no_tls],
+            Some(tls) => words![
+                format!("--ssl-ca={}", tls.authority),
+                format!("--ssl-cert={}", tls.server.certificate),
+                format!("--ssl-key={}", tls.server.key),
+                "--require-secure-transport=ON",
+            ],
+        });
+        if setup == Setup::MysqlReplica {
+            command.extend(words![
+                format!("--server-id={}", index + 1),
+                format!("--read-only={}", index.min(1)),
+                "--gtid-mode=ON",
+                "--enforce-gtid-consistency=ON",
+                // The default is named after the host, which a new container may change.
+                "--relay-log=relay",
+            ]);
+        }
+        command.extend_from_slice(args);
+        Node::new(site, dir, command)
+    };
     Ok(Mysql {
         site: site.clone(),
-        nodes: [Node::new(site, dir, command)],
+        nodes: ports.iter().enumerate().map(node).collect(),
         flavour,
-        port,
+        ports,
         tls,
     })
+}
+
+fn socket_option(site: &Site, node: usize) -> String {
+    format!("--socket={}", site.path(&format!("socket{node}")))
 }
 
 /// The servers refuse to run as root unless told to.
@@ -146,6 +160,20 @@ fn literal(text: &str) -> String {
 impl Mysql {
     async fn sql(&self, statements: &str) -> Result<String> {
         self.administer(&["-e", statements]).await
+    }
+
+    fn client_of(&self, node: usize) -> Vec<String> {
+        words![
+            self.flavour.client,
+            "--no-defaults",
+            self.flavour.client_no_tls,
+            socket_option(&self.site, node),
+            format!("--database={DATABASE}"),
+            "--user=root",
+            "--batch",
+            "--unbuffered",
+            "--skip-column-names",
+        ]
     }
 
     /// A fresh data directory. Making one takes seconds, so it is kept for each server version.
@@ -192,7 +220,7 @@ impl Store for Mysql {
     }
 
     fn address(&self) -> Address {
-        let address = Address::new(self.flavour.scheme, vec![self.port])
+        let address = Address::new(self.flavour.scheme, vec![self.ports[0]])
             .with_user(USER)
             .with_path(&format!("/{DATABASE}"));
         match &self.tls {
@@ -204,42 +232,57 @@ impl Store for Mysql {
     }
 
     async fn cli(&self) -> Result<Vec<String>> {
-        Ok(words![
-            self.flavour.client,
-            "--no-defaults",
-            self.flavour.client_no_tls,
-            format!("--socket={}", self.site.path("socket")),
-            format!("--database={DATABASE}"),
-            "--user=root",
-            "--batch",
-            "--unbuffered",
-            "--skip-column-names",
-        ])
+        Ok(self.client_of(0))
+    }
+
+    async fn administer_node(&self, node: usize, args: &[&str]) -> Result<String> {
+        let mut words = self.client_of(node);
+        words.extend(args.iter().map(|&arg| arg.to_owned()));
+        let node = self.nodes.get(node).context("no such node")?;
+        node.run(&words).await
     }
 
     async fn prepare(&self) -> Result<()> {
         let contents = self.template().await?.join(".");
-        output_of(
-            Command::new("cp")
-                .arg("-R")
-                .arg(contents)
-                .arg(self.nodes[0].dir()),
-        )
-        .await
-        .map(drop)
+        for node in &self.nodes {
+            output_of(Command::new("cp").arg("-R").arg(&contents).arg(node.dir())).await?;
+            // It holds the server's UUID, which a replica must not share. MariaDB has none.
+            _ = std::fs::remove_file(format!("{}/auto.cnf", node.dir()));
+        }
+        Ok(())
     }
 
-    /// The server greets only after it has run its init file.
-    async fn check_ready(&self) -> Result<()> {
-        let mut greeting = [0; 5];
-        TcpStream::connect(self.port)
-            .await?
-            .read_exact(&mut greeting)
-            .await?;
-        ensure!(
-            greeting[4] == 10,
-            "the server's greeting is not of protocol 10"
+    async fn initialise(&self) -> Result<()> {
+        let [primary, _replica] = self.ports[..] else {
+            return Ok(());
+        };
+        wait_for(&self.nodes, || self.check_ready()).await?;
+        self.sql(&format!(
+            "CREATE USER replica IDENTIFIED BY '{PASSWORD}'; \
+             GRANT REPLICATION SLAVE ON *.* TO replica"
+        ))
+        .await?;
+        let follow = format!(
+            "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '{}', SOURCE_PORT = {}, \
+             SOURCE_USER = 'replica', SOURCE_PASSWORD = '{PASSWORD}', GET_SOURCE_PUBLIC_KEY = 1, \
+             SOURCE_AUTO_POSITION = 1, SOURCE_CONNECT_RETRY = 1; START REPLICA",
+            primary.ip(),
+            primary.port(),
         );
+        self.administer_node(1, &["-e", &follow]).await.map(drop)
+    }
+
+    /// A server greets only after it has run its init file.
+    async fn check_ready(&self) -> Result<()> {
+        for port in &self.ports {
+            let mut greeting = [0; 5];
+            let mut stream = TcpStream::connect(port).await?;
+            stream.read_exact(&mut greeting).await?;
+            ensure!(
+                greeting[4] == 10,
+                "the server's greeting is not of protocol 10"
+            );
+        }
         Ok(())
     }
 
