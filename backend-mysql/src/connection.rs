@@ -51,6 +51,16 @@ impl MySqlDialer {
         Self { options, tls }
     }
 
+    /// The server and the database, without the login.
+    pub(crate) fn address(&self) -> String {
+        let options = &self.options;
+        let database = options.get_database().unwrap_or_default();
+        match options.get_socket() {
+            Some(socket) => format!("{}/{database}", socket.display()),
+            None => format!("{}:{}/{database}", options.get_host(), options.get_port()),
+        }
+    }
+
     pub(crate) fn ssl_mode(&self) -> MySqlSslMode {
         self.options.get_ssl_mode()
     }
@@ -83,11 +93,7 @@ impl Dialer for MySqlDialer {
     type Connection = Connection;
 
     fn server(&self) -> String {
-        let options = &self.options;
-        match options.get_socket() {
-            Some(socket) => format!("MySQL at {socket:?}"),
-            None => format!("MySQL at {}:{}", options.get_host(), options.get_port()),
-        }
+        format!("MySQL at {}", self.address())
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use distlock_core::backend::{
     Acquired, Claim, ClaimId, Grant, Login, ManagedConnection, Page, Poller, Release, Released,
-    Renewal, Renewed, Scope, StoreUrl, async_trait,
+    Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
@@ -191,6 +191,10 @@ impl DistLock for MySqlStore {
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let (claim, hold_count) = (&renewal.claim, Some(renewal.hold_count));
+        if claim.is_from_ticket() {
+            // Another process may release the claim, and could not release a named lock of ours.
+            self.waker.release_named_lock(claim.id());
+        }
         let extended = self.extend(claim, renewal.token, claim.lease(), hold_count);
         Ok(if extended.await? {
             Renewed::ValidFor(claim.lease())
@@ -205,11 +209,17 @@ impl DistLock for MySqlStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1))
+        Limits::full(Duration::from_secs(1)).with_tickets()
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let address = self.batches.carrier().connection.dialer().address();
+        let namespace = self.scope.namespace();
+        Some(StoreIdentity::new("MySQL", namespace, [address]))
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {

@@ -21,6 +21,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
             a_named_lock_is_held_until_the_guard_is_dropped,
         )
         .case(
+            "waking::a_ticket_keeps_no_named_lock",
+            a_ticket_keeps_no_named_lock,
+        )
+        .case(
             "waking::a_writer_past_the_head_keeps_later_readers_out",
             a_writer_past_the_head_keeps_later_readers_out,
         )
@@ -52,6 +56,22 @@ async fn a_named_lock_is_held_until_the_guard_is_dropped(
         "1"
     );
     Ok(())
+}
+
+async fn a_ticket_keeps_no_named_lock(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+    let client = cx.client().await?;
+    let guard = client
+        .lock("x")
+        .lease(Duration::from_secs(60))
+        .acquire()
+        .await?;
+    let ticket = guard.into_ticket().await?;
+    let named_lock = format!("'dlock:{}'", client.status("x").await?.holders[0].id);
+    assert_eq!(
+        sql(&testbed, &format!("SELECT GET_LOCK({named_lock}, 20)")).await?,
+        "1"
+    );
+    Ok(client.release_ticket(&ticket).await?)
 }
 
 async fn a_writer_past_the_head_keeps_later_readers_out(

@@ -8,6 +8,7 @@ mod claim;
 mod connection;
 mod deprecated;
 mod dist_lock;
+mod identity;
 mod limits;
 mod login;
 mod poller;
@@ -30,6 +31,7 @@ pub use self::connection::{DIAL_TIMEOUT, Dialer, ManagedConnection};
 #[allow(deprecated)]
 pub use self::deprecated::{Doorbell, Doorbells, Lookout, Redial};
 pub use self::dist_lock::DistLock;
+pub use self::identity::StoreIdentity;
 pub use self::limits::Limits;
 pub use self::login::{Credentials, Login};
 #[doc(hidden)]
