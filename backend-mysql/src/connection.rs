@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 use std::io;
 
-use distlock_core::backend::{Credentials, Dialer, TlsOptions, async_trait};
+use distlock_core::backend::{Certificates, Credentials, Dialer, TlsOptions, async_trait};
 use distlock_core::{Error, Result};
 use futures_util::{FutureExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -42,13 +42,20 @@ const FIND_TABLES: &str = "SELECT 1 FROM distlock_claims, distlock_tokens LIMIT 
 pub(crate) struct MySqlDialer {
     options: MySqlConnectOptions,
     tls: Option<TlsOptions>,
+    /// Kept while the files stay the same. With new options the driver loads all of the system's
+    /// authorities again, and blocks the runtime as it does.
+    latest: Mutex<Option<(Certificates, MySqlConnectOptions)>>,
 }
 
 impl MySqlDialer {
     pub(crate) fn new(options: MySqlConnectOptions, tls: Option<TlsOptions>) -> Self {
         // An update that matches a row must count, even if it changes nothing.
         let options = options.found_rows(true).disable_statement_logging();
-        Self { options, tls }
+        Self {
+            options,
+            tls,
+            latest: Mutex::default(),
+        }
     }
 
     /// The server and the database, without the login.
@@ -65,25 +72,28 @@ impl MySqlDialer {
         self.options.get_ssl_mode()
     }
 
-    fn options_for_login(&self, credentials: &Credentials) -> Result<MySqlConnectOptions> {
-        // Setting the mode makes the driver forget the certificates that it has read.
-        let mut options = self.options.clone().ssl_mode(self.ssl_mode());
-        if let Some(user) = credentials.user() {
-            options = options.username(user);
-        }
-        if let Some(password) = credentials.expose_password() {
-            options = options.password(password);
-        }
-        let Some(certificates) = self.tls.as_ref().map(TlsOptions::read).transpose()? else {
-            return Ok(options);
+    /// The options, with the certificate files as they are now.
+    fn current_options(&self) -> Result<MySqlConnectOptions> {
+        let Some(tls) = &self.tls else {
+            // Setting the mode makes the driver read its own files again.
+            return Ok(self.options.clone().ssl_mode(self.ssl_mode()));
         };
-        if let Some(ca) = certificates.ca {
-            options = options.ssl_ca_from_pem(ca.into());
+        let files = tls.read()?;
+        let mut latest = self.latest.lock();
+        if let Some((known, options)) = &*latest
+            && (&known.ca, &known.cert_and_key) == (&files.ca, &files.cert_and_key)
+        {
+            return Ok(options.clone());
         }
-        if let Some((cert, key)) = certificates.cert_and_key {
+        let mut options = self.options.clone();
+        if let Some(ca) = &files.ca {
+            options = options.ssl_ca_from_pem(ca.clone().into());
+        }
+        if let Some((cert, key)) = &files.cert_and_key {
             options = options.ssl_client_cert_from_pem(cert);
             options = options.ssl_client_key_from_pem(key);
         }
+        *latest = Some((files, options.clone()));
         Ok(options)
     }
 }
@@ -97,7 +107,13 @@ impl Dialer for MySqlDialer {
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {
-        let options = self.options_for_login(&credentials)?;
+        let mut options = self.current_options()?;
+        if let Some(user) = credentials.user() {
+            options = options.username(user);
+        }
+        if let Some(password) = credentials.expose_password() {
+            options = options.password(password);
+        }
         let connection = Connection {
             driver: Mutex::new(Some(options.connect().await.map_err(from_driver)?)),
             named_locks: Mutex::default(),

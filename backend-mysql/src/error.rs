@@ -51,7 +51,9 @@ pub(crate) fn from_driver(cause: sqlx::Error) -> Error {
         // This is how rustls reports a certificate that either side refused.
         (sqlx::Error::Io(why), _) if why.kind() == io::ErrorKind::InvalidData => from_tls(&text),
         (sqlx::Error::Io(why), _) => Error::network(why),
-        (sqlx::Error::Configuration(_), _) => Error::invalid("the driver refuses an option"),
+        (sqlx::Error::Configuration(_), _) => {
+            Error::invalid("ssl-key must hold a private key, and go with ssl-cert")
+        }
         _ if text.contains("mysql_cleartext_plugin") => Error::denied(
             "it asks for the password as clear text, which is sent only over verified TLS; set \
              ssl-mode=verify_identity, and ssl-ca=PATH if it has an authority of its own",
@@ -100,7 +102,7 @@ fn from_server(number: u16, text: &str) -> Error {
         HOST_BLOCKED => Error::unavailable("this host has reached max_connect_errors"),
         LOGIN_DENIED | LOGIN_DENIED_WITHOUT_PASSWORD => Error::denied(
             "it refused the login; check the user and the password, and whether the account \
-             requires TLS or a client certificate",
+             requires TLS (ssl-mode) or a client certificate (ssl-cert)",
         ),
         HOST_DENIED => Error::denied("it has no account for this host"),
         MUST_CHANGE_PASSWORD | PASSWORD_EXPIRED | ACCOUNT_LOCKED | MARIADB_ACCOUNT_LOCKED => {
