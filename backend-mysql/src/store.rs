@@ -68,7 +68,7 @@ impl MySqlStore {
         let connection = ManagedConnection::new(dialer, options.login);
         connection.connect().await?;
         let batches = PacketCarrier::batches(connection, Namespace::new(scope.namespace()));
-        let waker = Waker::new(batches.clone(), options.pool_size.get() as usize - 1);
+        let waker = Waker::new(&batches, options.pool_size.get() as usize - 1);
         Ok(Self {
             poller: Arc::new(Poller::new(waker.clone(), waker.waiters.clone())),
             batches,

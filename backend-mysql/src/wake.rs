@@ -1,7 +1,7 @@
 //! Wakes waiters: by the named lock of the claim in their way, and failing that by one poll.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use distlock_core::backend::{
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::batch::{Batches, Done, Job, Step};
 use crate::connection::{Connection, MySqlDialer, Packet, REQUIRE_WRITABLE};
 use crate::error::from_driver;
+use crate::layout::Namespace;
 use crate::named_locks;
 use crate::read::{Extent, HEAD, Reads, View, select_turns_ahead};
 
@@ -30,8 +31,10 @@ const WAITERS_THAT_DIAL: usize = 8;
 #[derive(Clone)]
 pub(crate) struct Waker {
     pub(crate) waiters: Waiters,
-    /// Their connection holds this client's named locks.
-    batches: Arc<Batches>,
+    /// Their connection holds this client's named locks. Weak, so that it closes as soon as the
+    /// client is dropped, and not when the watchdog stops.
+    batches: Weak<Batches>,
+    namespace: Namespace,
     max_listeners: usize,
     listeners: Arc<Mutex<Listeners>>,
 }
@@ -43,17 +46,14 @@ struct Listeners {
 }
 
 impl Waker {
-    pub(crate) fn new(batches: Arc<Batches>, max_listeners: usize) -> Self {
+    pub(crate) fn new(batches: &Arc<Batches>, max_listeners: usize) -> Self {
         Self {
             waiters: Waiters::default(),
-            batches,
+            batches: Arc::downgrade(batches),
+            namespace: batches.carrier().namespace.clone(),
             max_listeners,
             listeners: Arc::default(),
         }
-    }
-
-    fn connection(&self) -> &ManagedConnection<MySqlDialer> {
-        &self.batches.carrier().connection
     }
 
     /// Wakes our claims that hold in these queues, and listens for the first of the rest.
@@ -73,11 +73,13 @@ impl Waker {
 
     /// Listens for the release of the claim in a waiter's way, if a connection can be spared.
     pub(crate) fn listen_for(&self, name: &Name, view: &View, waiter: ClaimId) {
-        let Some(id) = view.last_in_the_way_of(waiter) else {
+        let (Some(batches), Some(id)) = (self.batches.upgrade(), view.last_in_the_way_of(waiter))
+        else {
             return;
         };
+        let main = &batches.carrier().connection;
         // The release of a claim of our own reads the queue anyway.
-        if (self.connection().current()).is_some_and(|it| it.named_locks.lock().holds(id)) {
+        if (main.current()).is_some_and(|it| it.named_locks.lock().holds(id)) {
             return;
         }
         let mut front = view.queue.split().1.iter().take(WAITERS_THAT_DIAL);
@@ -90,7 +92,7 @@ impl Waker {
         }
         let idle = listeners.idle.pop();
         drop(listeners);
-        let connection = idle.map_or_else(|| self.connection().fork(), |(_, idle)| idle);
+        let connection = idle.map_or_else(|| main.fork(), |(_, idle)| idle);
         let listener = Listener {
             waker: self.clone(),
             name: name.clone(),
@@ -101,7 +103,8 @@ impl Waker {
 
     /// Releases the named lock of a claim that another connection has removed.
     pub(crate) fn release_named_lock(&self, id: ClaimId) {
-        if let Some(connection) = self.connection().current()
+        if let Some(batches) = self.batches.upgrade()
+            && let Some(connection) = batches.carrier().connection.current()
             && connection.named_locks.lock().release_later(id)
         {
             let waker = self.clone();
@@ -142,8 +145,10 @@ impl Waker {
     }
 
     async fn submit(&self, job: Job) -> Result<Done> {
-        let Ok(done) = timeout(ANSWER_WITHIN, self.batches.submit(job)).await else {
-            self.connection().reconnect();
+        let batches =
+            (self.batches.upgrade()).ok_or_else(|| Error::unavailable("the store is closed"))?;
+        let Ok(done) = timeout(ANSWER_WITHIN, batches.submit(job)).await else {
+            batches.carrier().connection.reconnect();
             return Err(Error::unavailable("no answer came in time"));
         };
         done
@@ -171,7 +176,7 @@ impl QueueReader for Waker {
     }
 
     async fn turns_ahead(&self, name: &Name, token: Token) -> Result<f64> {
-        let sql = select_turns_ahead(&self.batches.carrier().namespace, name, token);
+        let sql = select_turns_ahead(&self.namespace, name, token);
         let rows = self.submit(Step::Estimate(sql).into()).await?.selected;
         (rows.first().map_or(Ok(0.0), |row| row.try_get_unchecked(0))).map_err(from_driver)
     }
@@ -210,7 +215,7 @@ impl Listener {
         packet.push(named_locks::wait_for(self.id, LISTEN_FOR.as_secs()));
         packet.push(format_args!("SET {REQUIRE_WRITABLE}"));
         reads.want(&self.name, Extent::Head);
-        reads.push_to(&mut packet, &self.waker.batches.carrier().namespace);
+        reads.push_to(&mut packet, &self.waker.namespace);
         reads.views(&connection.send(packet).await?)[&self.name].clone()
     }
 }
