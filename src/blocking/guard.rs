@@ -114,6 +114,11 @@ impl Hold {
         self.hold.valid_for()
     }
 
+    /// Why the watchdog's latest renewal failed, if it did. The lock may still be held.
+    pub fn renewal_error(&self) -> Option<Error> {
+        self.hold.renewal_error()
+    }
+
     /// Blocks until the lock is lost or released, and says why.
     pub fn lost(&self) -> Error {
         self.driver.block_on(self.hold.lost())

@@ -90,7 +90,8 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
         }
         Err(error) if error.kind() == ErrorKind::Invalid => say(&error.to_string()),
         Err(error) => say(&format!("{error:#}; the lock is left to expire")),
-        Ok(()) => {}
+        // Lets the watchdog close its connection, which a server would count as aborted.
+        Ok(()) => _ = client.shutdown().await,
     }
     Ok(ended?.pass_on())
 }

@@ -72,9 +72,10 @@ impl<'a> Watch<'a> {
         if out_of_time {
             self.hold.check()?;
             let name = self.hold.name();
+            let cause = (self.hold.renewal_error()).map_or(String::new(), |it| format!(": {it:#}"));
             return Err(Failure::new(
                 LOST,
-                format!("lock {name:?}: its time was running out, so the job was stopped"),
+                format!("lock {name:?}: its time was running out, so the job was stopped{cause}"),
             ));
         }
         Ok(ended)

@@ -105,6 +105,26 @@ async fn scripts_work_on_mysql() -> Result<()> {
 }
 
 #[tokio::test]
+async fn commands_close_their_mysql_connections_and_name_a_table_lock() -> Result<()> {
+    let mysql = Testbed::new(Setup::Mysql);
+    let shell = Shell::on(mysql.url("scripts").await?);
+    let commands = "distlock run a -- true && distlock status a";
+    shell.out(&format!("for each in $(seq 10); do {commands}; done"));
+    let aborted = "SHOW GLOBAL STATUS LIKE 'Aborted_clients'";
+    assert_eq!(mysql.cli(&["-e", aborted]).await?, "Aborted_clients\t0\n");
+
+    let mut holder = shell.start(&format!("distlock run --ttl 6 a -- {JOB} 2>errors"));
+    shell.pid_in("pid");
+    let dump = "LOCK TABLES distlock_claims READ; DO SLEEP(6)";
+    mysql.cli(&["-e", dump]).await?;
+    assert_eq!(holder.status(), Some(76));
+    let errors = shell.read("errors").unwrap();
+    let names_it = |line: &str| line.contains("table lock") && !line.contains("left to expire");
+    assert!(errors.lines().any(names_it), "{errors}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn scripts_work_on_etcd() -> Result<()> {
     scripts_work_on(Setup::Etcd).await
 }

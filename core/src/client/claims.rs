@@ -60,15 +60,17 @@ impl Entry {
     /// The error for a claim that has ended.
     pub(super) fn lost(&self, ending: Ending) -> Error {
         let error = Error::new(ErrorKind::Lost, ending.reason()).about(self.claim.name());
-        let cause = self.renewal_error.lock().clone();
-        match cause.filter(|_| ending == Ending::NotRenewed) {
+        match self
+            .renewal_error()
+            .filter(|_| ending == Ending::NotRenewed)
+        {
             Some(cause) => error.with_source(cause),
             None => error,
         }
     }
 
-    pub(super) fn has_renewal_error(&self) -> bool {
-        self.renewal_error.lock().is_some()
+    pub(super) fn renewal_error(&self) -> Option<Error> {
+        self.renewal_error.lock().clone()
     }
 
     pub(super) fn set_renewal_error(&self, error: Option<Error>) {

@@ -89,6 +89,11 @@ impl Hold {
         self.time_left().unwrap_or_default()
     }
 
+    /// Why the watchdog's latest renewal failed, if it did. The lock may still be held.
+    pub fn renewal_error(&self) -> Option<Error> {
+        (self.0.locks.iter()).find_map(|(entry, _)| entry.renewal_error())
+    }
+
     /// Ends when the lock is lost or released, and says why.
     ///
     /// This fires from the client's own timer, before the store could let the next holder in.

@@ -159,7 +159,7 @@ impl WatchdogTask {
                 }
                 // A try that the deadline cut short says less than the failure before it.
                 let was_cut_short = failure == Failure::TimedOut && until - sent < MIN_TRY_TIMEOUT;
-                if !(was_cut_short && entry.has_renewal_error()) {
+                if !was_cut_short || entry.renewal_error().is_none() {
                     entry.set_renewal_error(Some(error));
                 }
                 self.claims.apply(&entry, Event::RenewalFailed(failure));
