@@ -8,7 +8,7 @@ use distlock_core::{ErrorKind, Result};
 use etcd_client::{GetOptions, KvClient, Txn, TxnOp, TxnOpResponse};
 use futures_util::future::join_all;
 
-use crate::error::{bad_reply, from_driver};
+use crate::error::{bad_reply, from_driver, is_missing_right};
 use crate::layout::Snapshot;
 
 /// etcd allows 128 operations on any path into a transaction. A request takes two at the top, which
@@ -63,11 +63,7 @@ impl Carrier for Transactions {
 
         let steps = (together.iter().map(|(_, write)| Step::Write(write)))
             .chain(prefixes.iter().map(|prefix| Step::Read(prefix)));
-        let mut outcomes = match self.run(&Vec::from_iter(steps)).await {
-            // The whole batch gets this error, and the writes that went apart did reach the store.
-            Err(error) if !apart.is_empty() => return Err(error.with_unsent(false)),
-            outcomes => outcomes?.into_iter(),
-        };
+        let mut outcomes = self.run(&Vec::from_iter(steps)).await.into_iter();
         written.extend(together.iter().map(|(index, _)| *index).zip(&mut outcomes));
         let snapshots: HashMap<_, _> = prefixes.into_iter().zip(outcomes.map(snapshot)).collect();
 
@@ -83,21 +79,24 @@ impl Carrier for Transactions {
 }
 
 impl Transactions {
-    async fn run(&self, steps: &[Step<'_>]) -> Result<Vec<Result<TxnOpResponse>>> {
+    async fn run(&self, steps: &[Step<'_>]) -> Vec<Result<TxnOpResponse>> {
         match self.send(steps).await {
-            Ok(responses) => Ok(responses.into_iter().map(Ok).collect()),
+            Ok(responses) if responses.len() == steps.len() => {
+                responses.into_iter().map(Ok).collect()
+            }
+            Ok(_) => vec![Err(bad_reply()); steps.len()],
             // Nothing was applied: one step lacks a right, or the server allows fewer operations.
             Err(error)
                 if steps.len() > 1
-                    && matches!(error.kind(), ErrorKind::Denied | ErrorKind::Invalid) =>
+                    && (is_missing_right(&error) || error.kind() == ErrorKind::Invalid) =>
             {
                 let mut outcomes = Vec::with_capacity(steps.len());
                 for &step in steps {
                     outcomes.push(self.run_one(step).await);
                 }
-                Ok(outcomes)
+                outcomes
             }
-            Err(error) => Err(error),
+            Err(error) => vec![Err(error); steps.len()],
         }
     }
 

@@ -1,119 +1,183 @@
-//! A connection to one member that can serve, and how such a member is found.
+//! A connection to one member that can serve: how it is dialled, and how it stays logged in.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::Instant;
 
-use distlock_core::backend::Batcher;
-use distlock_core::{Error, ErrorKind, Result};
+use distlock_core::backend::{
+    Batcher, Credentials, Dialer, ManagedConnection, TlsOptions, async_trait,
+};
+use distlock_core::{Error, Result};
 use etcd_client::{Client, ConnectOptions, GetOptions, TxnOpResponse};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
+use tokio::net::lookup_host;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tonic::Code;
 
 use crate::batch::{MAX_BATCH, Request, Transactions, Write};
-use crate::error::{bad_reply, from_driver, is_stale_login};
+use crate::channel;
+use crate::error::{
+    bad_reply, explain_early_close, from_driver, is_expired_login, is_missing_right, needs_new_dial,
+};
 use crate::layout::Snapshot;
+use crate::members::RoundRobin;
 use crate::watch::Watches;
-
-/// How long one member gets to answer before the next is tried as well.
-const HEAD_START: Duration = Duration::from_millis(150);
 
 /// Transactions under way at once: one can be written to disk while the next gathers.
 const LANES: usize = 2;
 
-/// The members of a cluster. The driver would spread requests over all of them, dead or alive.
-pub(crate) struct Members {
-    endpoints: Arc<[String]>,
-    options: ConnectOptions,
-    /// Moves on with every dial, because a dial follows a failure of the member used last.
-    try_first: AtomicUsize,
+/// For one exchange. Each change to etcd's accounts ends every JWT, and changes come in bursts.
+const MAX_LOGINS: usize = 10;
+
+/// Where the settings of a connection come from.
+#[derive(Clone)]
+pub(crate) enum Settings {
+    Url {
+        tls: Option<TlsOptions>,
+    },
+    /// The application's own, which only the driver can read.
+    Driver(Box<ConnectOptions>),
 }
 
-impl Members {
-    pub(crate) fn new(endpoints: Vec<String>, options: ConnectOptions) -> Self {
+pub(crate) struct EtcdDialer {
+    hosts: Vec<Host>,
+    next_host: RoundRobin,
+    settings: Settings,
+}
+
+struct Host {
+    endpoint: String,
+    next_address: RoundRobin,
+}
+
+impl EtcdDialer {
+    pub(crate) fn new(endpoints: Vec<String>, settings: Settings) -> Self {
+        let host = |endpoint| Host {
+            endpoint,
+            next_address: RoundRobin::default(),
+        };
         Self {
-            endpoints: endpoints.into(),
-            // Without a leader, a member then refuses requests and ends its watches.
-            options: options
-                .with_require_leader(true)
-                .with_auto_token_refresh(true),
-            try_first: AtomicUsize::new(0),
+            hosts: endpoints.into_iter().map(host).collect(),
+            next_host: RoundRobin::default(),
+            settings,
         }
     }
 
-    /// The same members for another connection, starting with the one that answered last.
+    /// For another connection, which starts with the member that answered last.
     pub(crate) fn fork(&self) -> Self {
+        let fork = |host: &Host| Host {
+            endpoint: host.endpoint.clone(),
+            next_address: host.next_address.fork(),
+        };
         Self {
-            endpoints: self.endpoints.clone(),
-            options: self.options.clone(),
-            try_first: (self.try_first.load(Ordering::Relaxed).saturating_sub(1)).into(),
+            hosts: self.hosts.iter().map(fork).collect(),
+            next_host: self.next_host.fork(),
+            settings: self.settings.clone(),
         }
     }
 
-    /// Like [`dial`](Self::dial), but with one member the first request is test enough.
-    pub(crate) async fn redial(&self) -> Result<Connection> {
-        match &self.endpoints[..] {
-            [only] => self.log_in(only).await.map(Connection::new),
-            _ => self.dial().await,
-        }
+    /// Each `host:port`, without the scheme or the login that the driver's endpoints may have.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.hosts.iter().filter_map(|host| {
+            let address = host.endpoint.trim_end_matches('/');
+            address.rsplit(['/', '@']).next()
+        })
     }
 
-    /// Connects to the first member that shows it is in touch with a majority.
-    pub(crate) async fn dial(&self) -> Result<Connection> {
-        let first = self.try_first.fetch_add(1, Ordering::Relaxed);
-        let mut untried = first..first + self.endpoints.len();
-        let mut attempts = FuturesUnordered::new();
-        let mut failure = Error::invalid("no etcd endpoint was given");
-        loop {
-            if let Some(turn) = untried.next() {
-                let endpoint = &self.endpoints[turn % self.endpoints.len()];
-                attempts.push(async move { (turn, endpoint, self.reach(endpoint).await) });
+    async fn dial_host(&self, host: &Host, credentials: &Credentials) -> Result<Client> {
+        // Without a leader, a member then refuses requests and ends its watches.
+        let require_leader = |options: ConnectOptions| options.with_require_leader(true);
+        let tls = match &self.settings {
+            Settings::Url { tls } => tls.as_ref(),
+            Settings::Driver(options) => {
+                let options = require_leader((**options).clone());
+                let client = Client::connect([&host.endpoint], Some(options)).await;
+                return confirm_majority(client.map_err(from_driver)?).await;
             }
-            let attempt = tokio::select! {
-                attempt = attempts.next() => attempt,
-                () = sleep(HEAD_START), if !untried.is_empty() => continue,
-            };
-            match attempt {
-                Some((turn, endpoint, Ok(client))) => {
-                    tracing::debug!(endpoint, "connected to etcd");
-                    self.try_first.store(turn + 1, Ordering::Relaxed);
-                    return Ok(Connection::new(client));
-                }
-                Some((_, endpoint, Err(error))) if error.kind() == ErrorKind::Unavailable => {
-                    tracing::debug!(endpoint, %error, "could not connect to etcd");
-                    failure = error;
-                }
-                Some((_, _, Err(error))) => return Err(error),
-                None => return Err(failure),
-            }
-        }
+        };
+        let options = &require_leader(login_options(credentials)?);
+        let addresses = lookup_host(&host.endpoint).await;
+        let addresses = addresses.map_err(|cause| Error::network(&cause).with_source(cause))?;
+        let addresses = Vec::from_iter(addresses);
+        let connect = |&address| async move {
+            let opened = channel::open(&host.endpoint, address, tls, options.clone());
+            let outcome = async { confirm_majority(opened.await?).await }.await;
+            tracing::debug!(%address, error = outcome.as_ref().err().map(display), "dialled etcd");
+            outcome.map_err(|error| explain_early_close(error, tls.is_some()))
+        };
+        host.next_address.first_to_answer(&addresses, connect).await
+    }
+}
+
+#[async_trait]
+impl Dialer for EtcdDialer {
+    type Connection = Connection;
+
+    fn server(&self) -> String {
+        format!("etcd at {}", Vec::from_iter(self.addresses()).join(","))
     }
 
-    async fn log_in(&self, endpoint: &str) -> Result<Client> {
-        let client = Client::connect([endpoint], Some(self.options.clone()));
-        client.await.map_err(from_driver)
+    async fn dial(&self, credentials: Credentials) -> Result<Connection> {
+        let connect = |host| self.dial_host(host, &credentials);
+        let client = self.next_host.first_to_answer(&self.hosts, connect).await?;
+        Ok(Connection::new(client))
     }
+}
 
-    async fn reach(&self, endpoint: &str) -> Result<Client> {
-        let mut client = self.log_in(endpoint).await?;
-        // A member confirms a read with a majority before it looks at the reader's rights.
-        let any_read = GetOptions::new().with_count_only();
-        match client.get("distlock", Some(any_read)).await {
-            Ok(_) => Ok(client),
-            Err(etcd_client::Error::GRpcStatus(status))
-                if status.code() == Code::PermissionDenied =>
-            {
-                Ok(client)
+fn login_options(credentials: &Credentials) -> Result<ConnectOptions> {
+    match (credentials.user(), credentials.expose_password()) {
+        (Some(user), Some(password)) => Ok(ConnectOptions::new().with_user(user, password)),
+        (None, None) => Ok(ConnectOptions::new()),
+        _ => Err(Error::invalid(
+            "an etcd login needs a user and a password, as in etcd://user:password@host or \
+             etcd://user@host?password_file=PATH",
+        )),
+    }
+}
+
+/// A member confirms a read with a majority before it looks at the reader's login and rights.
+async fn confirm_majority(mut client: Client) -> Result<Client> {
+    let any_read = GetOptions::new().with_count_only();
+    let answer = client.get("distlock", Some(any_read)).await;
+    match answer.map_err(from_driver) {
+        Err(error) if !is_missing_right(&error) && !is_expired_login(&error) => Err(error),
+        _ => Ok(client),
+    }
+}
+
+/// Runs `work`, and runs it again if it was turned away for a login or a certificate that is out of
+/// date. So a caller is denied only after a new dial, which reads both afresh.
+pub(crate) async fn exchange<T, F: Future<Output = Result<T>>>(
+    managed: &ManagedConnection<EtcdDialer>,
+    work: impl Fn(Arc<Connection>) -> F,
+) -> Result<T> {
+    let work = &work;
+    let first_try = managed.exchange(|connection| async move {
+        match with_login(connection.clone(), work).await {
+            Err(error) if needs_new_dial(&error) => {
+                managed.discard(&connection);
+                Ok(None)
             }
-            Err(error) => match from_driver(error) {
-                stale if is_stale_login(&stale) => Box::pin(self.reach(endpoint)).await,
-                error => Err(error),
-            },
+            outcome => outcome.map(Some),
         }
+    });
+    match first_try.await? {
+        Some(answer) => Ok(answer),
+        None => (managed.exchange(|connection| with_login(connection, work))).await,
+    }
+}
+
+/// Logs in again on the same connection, which keeps its watches and needs no new one to be accepted.
+async fn with_login<T, F: Future<Output = Result<T>>>(
+    connection: Arc<Connection>,
+    work: impl Fn(Arc<Connection>) -> F,
+) -> Result<T> {
+    let mut logins = 0;
+    loop {
+        let start = Instant::now();
+        match work(connection.clone()).await {
+            Err(error) if is_expired_login(&error) && logins < MAX_LOGINS => logins += 1,
+            outcome => return outcome,
+        }
+        connection.log_in_unless_tried_since(start).await?;
     }
 }
 
@@ -123,6 +187,8 @@ pub(crate) struct Connection {
     pub(crate) watches: Watches,
     batcher: Batcher<Transactions>,
     tasks: Mutex<JoinSet<()>>,
+    /// When it ended, and how.
+    last_login: tokio::sync::Mutex<(Instant, Result<()>)>,
 }
 
 impl Connection {
@@ -132,8 +198,19 @@ impl Connection {
             tasks: Mutex::default(),
             watches: Watches::new(client.clone()),
             batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
+            last_login: (Instant::now(), Ok(())).into(),
             client,
         }
+    }
+
+    /// Requests that fail together share one login, or its refusal: etcd hashes each password slowly.
+    async fn log_in_unless_tried_since(&self, time: Instant) -> Result<()> {
+        let mut last_login = self.last_login.lock().await;
+        if last_login.0 <= time {
+            let outcome = self.client.refresh_token().await.map_err(from_driver);
+            *last_login = (Instant::now(), outcome);
+        }
+        last_login.1.clone()
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {

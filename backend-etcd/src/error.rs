@@ -1,30 +1,37 @@
-//! Sorts the driver's errors into distlock's kinds.
+//! Turns the driver's errors into distlock's, with the cause and the remedy in the user's terms.
 
-use std::error::Error as _;
+use std::error::Error as StdError;
 use std::io;
 
 use distlock_core::{Error, ErrorKind};
 use etcd_client::Error as DriverError;
+use rustls::CertificateError::{NotValidForName, NotValidForNameContext, UnknownIssuer};
 use tonic::{Code, ConnectError, Status};
 
-const STALE_LOGIN: &str = "revision of auth store is old";
+// etcd gives one code to unrelated errors, and its own client tells them apart by their text.
+const EXPIRED_TOKEN: &str = "invalid auth token";
+const OUTDATED_TOKEN: &str = "revision of auth store is old";
 
 pub(crate) fn from_driver(error: DriverError) -> Error {
-    // The driver's error has no `source`, so look inside it for the cause.
-    let (kind, message) = match &error {
-        DriverError::GRpcStatus(status) => (kind_of(status), cause_of(status)),
-        // Connections open lazily, so this comes only from a bad address or bad TLS files.
-        DriverError::TransportError(setup) => (ErrorKind::Invalid, root_cause(setup)),
-        DriverError::InvalidArgs(_) | DriverError::InvalidUri(_) => {
-            (ErrorKind::Invalid, error.to_string())
+    let described = match error {
+        DriverError::GRpcStatus(ref status) => match status.source() {
+            Some(cause) => describe_connection_failure(cause),
+            None => describe_answer(status),
+        },
+        // The driver connects lazily, so this comes from its set-up. Its own error hides the cause.
+        DriverError::TransportError(cause) => {
+            return Error::invalid("the driver's options cannot be used").with_source(cause);
         }
-        _ => (ErrorKind::Unavailable, error.to_string()),
+        DriverError::InvalidArgs(_) | DriverError::InvalidUri(_) => {
+            Error::invalid("the endpoint is malformed, or does not fit the driver's options")
+        }
+        _ => Error::unavailable("the request failed"),
     };
-    let never_connected = matches!(&error, DriverError::GRpcStatus(status)
-        if causes(status).any(|cause| cause.is::<ConnectError>()));
-    Error::new(kind, message)
-        .with_source(error)
-        .with_unsent(never_connected)
+    described.with_source(error)
+}
+
+pub(crate) fn from_transport(error: tonic::transport::Error) -> Error {
+    describe_connection_failure(&error).with_source(error)
 }
 
 /// For a reply that does not have the shape of its request.
@@ -32,47 +39,109 @@ pub(crate) fn bad_reply() -> Error {
     Error::unsupported("the server's reply does not fit the request; is it etcd 3.4 or later?")
 }
 
-/// Any change to etcd's accounts makes every JWT stale. A new connection logs in afresh.
-pub(crate) fn is_stale_login(error: &Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref());
-    matches!(cause, Some(DriverError::GRpcStatus(status)) if status.message().ends_with(STALE_LOGIN))
-}
-
-fn causes(status: &Status) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    std::iter::successors(status.source(), |&cause| cause.source())
-}
-
-/// Invalid data is how rustls reports a certificate that either side refused.
-fn is_refused_certificate(status: &Status) -> bool {
-    causes(status)
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .any(|cause| cause.kind() == io::ErrorKind::InvalidData)
-}
-
-fn kind_of(status: &Status) -> ErrorKind {
-    // etcd gives one code to unrelated errors, and its own client tells them apart by their text.
-    let reason = status.message().strip_prefix("etcdserver: ");
-    match (status.code(), reason.unwrap_or_default()) {
-        (Code::PermissionDenied, _)
-        | (_, "authentication failed, invalid user ID or password")
-        | (_, "authentication is not enabled" | "user name is empty") => ErrorKind::Denied,
-        _ if is_refused_certificate(status) => ErrorKind::Denied,
-        (_, STALE_LOGIN) => ErrorKind::Unavailable,
-        (Code::InvalidArgument, _) => ErrorKind::Invalid,
-        (Code::Unimplemented, _) => ErrorKind::Unsupported,
-        _ => ErrorKind::Unavailable,
+/// Names the usual reasons why a server accepts a connection and ends it before its first answer.
+pub(crate) fn explain_early_close(error: Error, has_tls: bool) -> Error {
+    let message = match has_tls {
+        true => "it closed the connection before answering; it may require tls_cert and tls_key",
+        false => "it closed the connection before answering; if it requires TLS, use etcds://",
+    };
+    match status_of(&error) {
+        Some(status) if status.source().is_some() && error.kind() == ErrorKind::Unavailable => {
+            Error::unavailable(message).with_source(DriverError::GRpcStatus(status.clone()))
+        }
+        _ => error,
     }
 }
 
-fn cause_of(status: &Status) -> String {
-    status
-        .source()
-        .map_or_else(|| status.message().to_owned(), root_cause)
+/// A token expires with time, and when etcd's accounts change. The password may still be right.
+pub(crate) fn is_expired_login(error: &Error) -> bool {
+    matches!(
+        status_of(error).map(reason),
+        Some(EXPIRED_TOKEN | OUTDATED_TOKEN)
+    )
 }
 
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
+pub(crate) fn is_missing_right(error: &Error) -> bool {
+    status_of(error).is_some_and(|status| status.code() == Code::PermissionDenied)
+}
+
+/// Whether a request failed for what its connection was dialled with: the login, the certificates
+/// or the address. The driver reopens a closed connection by itself, with the same ones.
+pub(crate) fn needs_new_dial(error: &Error) -> bool {
+    error.kind() == ErrorKind::Denied
+        || status_of(error).is_some_and(|status| find_cause::<ConnectError>(status).is_some())
+}
+
+fn status_of(error: &Error) -> Option<&Status> {
+    match error.source()?.downcast_ref()? {
+        DriverError::GRpcStatus(status) => Some(status),
+        _ => None,
     }
-    error.to_string()
+}
+
+fn reason(status: &Status) -> &str {
+    let message = status.message();
+    message.strip_prefix("etcdserver: ").unwrap_or(message)
+}
+
+fn find_cause<'a, T: StdError + 'static>(error: &'a (dyn StdError + 'static)) -> Option<&'a T> {
+    std::iter::successors(Some(error), |&cause| cause.source())
+        .find_map(<dyn StdError>::downcast_ref)
+}
+
+fn describe_answer(status: &Status) -> Error {
+    match (status.code(), reason(status)) {
+        (Code::PermissionDenied, _) => Error::denied(
+            "the user lacks a right; give its role readwrite on the prefix of the locks' keys",
+        ),
+        (_, "authentication failed, invalid user ID or password") => Error::denied(
+            "the user or the password is wrong; if the password rotates, use password_file",
+        ),
+        (_, "authentication is not enabled") => {
+            Error::denied("it has logins turned off; remove the user and the password from the URL")
+        }
+        (_, "user name is empty") => {
+            Error::denied("it requires a login; put a user and a password in the URL")
+        }
+        (_, EXPIRED_TOKEN | OUTDATED_TOKEN) => Error::unavailable(
+            "it keeps refusing the logins that it has just given; do its members share --auth-token?",
+        ),
+        (_, "no leader") => Error::unavailable("the member is out of touch with the majority"),
+        (_, "mvcc: database space exceeded") => Error::unavailable(
+            "its quota is full; compact and defragment it, or raise --quota-backend-bytes, and \
+             then run etcdctl alarm disarm",
+        ),
+        (_, "too many operations in txn request") => {
+            Error::invalid("its --max-txn-ops is too low; it must be at least 16")
+        }
+        (Code::InvalidArgument, _) => Error::invalid("it refused the request"),
+        (Code::Unimplemented, _) => {
+            Error::unsupported("it does not know the request; is it etcd 3.4 or later?")
+        }
+        _ => Error::unavailable("it could not serve the request"),
+    }
+}
+
+fn describe_connection_failure(error: &(dyn StdError + 'static)) -> Error {
+    let Some(cause) = find_cause::<io::Error>(error) else {
+        return Error::unavailable("the connection failed");
+    };
+    // Invalid data is how rustls reports a handshake that either side refused.
+    if cause.kind() != io::ErrorKind::InvalidData {
+        return Error::network(cause);
+    }
+    Error::denied(match cause.get_ref().and_then(|it| it.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(UnknownIssuer)) => {
+            "no trusted authority signed its certificate; give the authority's file as tls_ca"
+        }
+        Some(rustls::Error::InvalidCertificate(
+            NotValidForName | NotValidForNameContext { .. },
+        )) => "its certificate is for another name; give that name as tls_server_name",
+        Some(rustls::Error::InvalidCertificate(_)) => {
+            "its certificate cannot be verified; check its dates, and tls_ca"
+        }
+        Some(rustls::Error::InvalidMessage(_)) => "it does not speak TLS; use etcd://",
+        // An alert after the handshake, which HTTP/2 passes on only as text.
+        _ => "it refused the TLS connection; check tls_cert and tls_key",
+    })
 }

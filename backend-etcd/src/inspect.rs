@@ -1,11 +1,11 @@
-//! What operators see and do: status, listing, eviction and warnings.
+//! What operators see and do: status, listing and eviction.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use distlock_core::backend::{Page, Released};
-use distlock_core::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
+use distlock_core::{ClaimStatus, Error, LockStatus, Name, Result, Token};
 use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -14,7 +14,6 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use crate::connection::Connection;
 use crate::error::from_driver;
 use crate::layout::{Entry, Layout, Snapshot};
-use crate::lease::LEAST_LEASE;
 
 const KEYS_PER_PAGE: i64 = 1000;
 const QUERIES_AT_ONCE: usize = 32;
@@ -157,51 +156,5 @@ pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> R
     Ok(match response.map_err(from_driver)?.succeeded() {
         true => Released::Removed,
         false => Released::Gone,
-    })
-}
-
-pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {
-    let mut client = connection.client.clone();
-    let mut warnings = Vec::new();
-    match client.status().await.map_err(from_driver) {
-        Ok(status) => {
-            warnings.extend(version_warning(status.version()));
-            let alarms = status.errors().iter();
-            warnings.extend(alarms.map(|alarm| format!("etcd reports a fault: {alarm}.")));
-        }
-        Err(error) if error.kind() == ErrorKind::Denied => {
-            warnings.push("This account may not ask for etcd's version and alarms.".to_owned());
-        }
-        Err(error) => return Err(error),
-    }
-    let shortest = client
-        .lease_grant(1, None)
-        .await
-        .map_err(from_driver)?
-        .ttl();
-    if shortest > LEAST_LEASE.as_secs() as i64 {
-        warnings.push(format!(
-            "etcd's election timeout makes every lease last at least {shortest} s, so a dead holder \
-             keeps its lock that long even with a shorter lease."
-        ));
-    }
-    Ok(warnings)
-}
-
-fn version_warning(version: &str) -> Option<String> {
-    let numbers = version
-        .split(['.', '-'])
-        .map_while(|part| part.parse().ok());
-    let flawed = match Vec::<u32>::from_iter(numbers)[..] {
-        [3, 4, patch] => patch < 31,
-        [3, 5, patch] => patch < 13,
-        [3, minor, _] => minor < 4,
-        _ => false,
-    };
-    flawed.then(|| {
-        format!(
-            "In etcd {version}, a leader that stalls can revoke live leases and so free held locks; \
-             3.4.31, 3.5.13 and later releases do not."
-        )
     })
 }

@@ -5,17 +5,20 @@
 
 mod acquire;
 mod batch;
+mod channel;
 mod connection;
 mod error;
 mod inspect;
 mod layout;
 mod lease;
 mod line;
+mod members;
 mod options;
 mod seats;
 mod store;
 mod txn;
 mod wake;
+mod warnings;
 mod watch;
 
 pub use crate::store::EtcdStore;

@@ -2,31 +2,29 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Priority, Progress, Redial, Release, Released, Renewal, Renewed, Scope,
-    StoreUrl, async_trait,
+    Acquired, Claim, Login, ManagedConnection, Page, Priority, Release, Released, Renewal, Renewed,
+    Scope, StoreUrl, async_trait,
 };
-use distlock_core::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
+use distlock_core::{DistLock, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
+use futures_util::TryFutureExt;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
-use tokio::time::timeout;
 
 use crate::acquire::Attempt;
 use crate::batch::Write;
-use crate::connection::{Connection, Members};
-use crate::error::{bad_reply, is_stale_login};
-use crate::inspect;
+use crate::connection::{self, Connection, EtcdDialer, Settings};
+use crate::error::{bad_reply, is_expired_login};
 use crate::layout::Layout;
 use crate::lease::{LEAST_LEASE, Leases, SLACK, Term};
 use crate::options::Options;
 use crate::seats::{Found, Seats};
 use crate::txn::ClaimKey;
 use crate::wake::Waits;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+use crate::{channel, inspect, warnings, watch};
 
 /// The lease of most claims. One is granted on connecting, so that the first claim need not wait.
 const USUAL_LEASE: Duration = Duration::from_secs(30);
@@ -48,10 +46,8 @@ const USUAL_LEASE: Duration = Duration::from_secs(30);
 /// # Ok(()) }
 /// ```
 pub struct EtcdStore {
-    members: Members,
-    connection: Redial<Connection>,
-    progress: Progress,
-    given_up: Notify,
+    connection: ManagedConnection<EtcdDialer>,
+    login: Login,
     leases: Leases,
     seats: Arc<Seats>,
     waits: Waits,
@@ -64,43 +60,35 @@ impl EtcdStore {
     ///
     /// Fails if no member can serve, or the login is refused. Cancelling it leaves nothing behind.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
-        Self::open(Options::from_url(url)?, url.scope().clone()).await
+        let options = Options::from_url(url)?;
+        options.tls.iter().try_for_each(channel::check_identity)?;
+        let dialer = EtcdDialer::new(options.endpoints, Settings::Url { tls: options.tls });
+        let layout = Layout::new(&options.key_prefix, url.scope().namespace());
+        let store = Self::new(dialer, options.login, layout, url.scope().clone());
+        store.open().await
     }
 
     /// Like [`connect`](Self::connect), with the endpoints and options that the driver takes.
     ///
-    /// The driver's options to require a leader and to refresh expired logins are always set.
+    /// The store always requires a leader, and logs in again when a login expires. The password and
+    /// the certificates stay as given, and of a name's addresses the driver takes the first that
+    /// accepts a connection.
     pub async fn with_options(
         endpoints: impl IntoIterator<Item = impl Into<String>>,
         options: ConnectOptions,
         scope: Scope,
     ) -> Result<Self> {
-        let options = Options {
-            endpoints: endpoints.into_iter().map(Into::into).collect(),
-            driver: options,
-            key_prefix: String::new(),
-        };
-        Self::open(options, scope).await
+        let endpoints = endpoints.into_iter().map(Into::into).collect();
+        let dialer = EtcdDialer::new(endpoints, Settings::Driver(Box::new(options)));
+        let layout = Layout::new("", scope.namespace());
+        let store = Self::new(dialer, Login::default(), layout, scope);
+        store.open().await
     }
 
-    async fn open(options: Options, scope: Scope) -> Result<Self> {
-        let layout = Layout::new(&options.key_prefix, scope.namespace());
-        let members = Members::new(options.endpoints, options.driver);
-        let store = Self::new(members, layout, scope);
-        let dial = store.connection.get(|| store.members.dial());
-        let connection = timeout(CONNECT_TIMEOUT, dial).await.map_err(|_| {
-            Error::unavailable(format!("no etcd member answered in {CONNECT_TIMEOUT:?}"))
-        })??;
-        store.leases.grant_ahead(&connection, USUAL_LEASE);
-        Ok(store)
-    }
-
-    fn new(members: Members, layout: Layout, scope: Scope) -> Self {
+    fn new(dialer: EtcdDialer, login: Login, layout: Layout, scope: Scope) -> Self {
         Self {
-            members,
-            connection: Redial::default(),
-            progress: Progress::default(),
-            given_up: Notify::new(),
+            connection: ManagedConnection::new(dialer, login.clone()),
+            login,
             leases: Leases::default(),
             seats: Arc::default(),
             waits: Waits::default(),
@@ -109,39 +97,24 @@ impl EtcdStore {
         }
     }
 
-    /// Runs `work` until it ends or the connection is given up. A member that fails it is left.
+    async fn open(self) -> Result<Self> {
+        let connection = self.connection.connect().await?;
+        self.leases.grant_ahead(&connection, USUAL_LEASE);
+        Ok(self)
+    }
+
     async fn exchange<T, F: Future<Output = Result<T>>>(
         &self,
         work: impl Fn(Arc<Connection>) -> F,
     ) -> Result<T> {
-        let given_up = self.given_up.notified();
-        let dial = || {
-            self.progress.allow_for_dialing();
-            Box::pin(self.members.redial())
-        };
-        let exchange = self.progress.track(async {
-            loop {
-                let connection = self
-                    .connection
-                    .get(dial)
-                    .await
-                    .map_err(|error| error.with_unsent(true))?;
-                match work(connection.clone()).await {
-                    Err(error) if is_stale_login(&error) => self.connection.discard(&connection),
-                    Err(error) if error.kind() == ErrorKind::Unavailable => {
-                        self.connection.discard(&connection);
-                        self.leases.forget();
-                        return Err(error);
-                    }
-                    outcome => return outcome,
+        connection::exchange(&self.connection, |connection| {
+            work(connection).inspect_err(|error| {
+                if error.kind() == ErrorKind::Unavailable && !is_expired_login(error) {
+                    self.leases.forget();
                 }
-            }
-        });
-        tokio::select! {
-            biased;
-            outcome = exchange => outcome,
-            () = given_up => Err(Error::unavailable("the connection was given up")),
-        }
+            })
+        })
+        .await
     }
 
     /// The key for one request, whose answer must be told to [`Self::after_answer`].
@@ -186,8 +159,9 @@ async fn change(
 #[async_trait]
 impl DistLock for EtcdStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        let start = Instant::now();
+        let (start, has_begun) = (Instant::now(), &AtomicBool::new(false));
         self.exchange(|connection| async move {
+            has_begun.store(true, Ordering::Relaxed);
             let attempt = Attempt {
                 connection: &connection,
                 leases: &self.leases,
@@ -207,8 +181,11 @@ impl DistLock for EtcdStore {
             Ok(acquired)
         })
         .await
-        // It takes several exchanges, and one before the failed one may have stored the claim.
-        .map_err(|error| error.with_unsent(false))
+        .map_err(|error| match has_begun.load(Ordering::Relaxed) {
+            // A request before the dial that failed may have stored the claim.
+            true => error.with_unsent(false),
+            false => error,
+        })
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
@@ -272,19 +249,22 @@ impl DistLock for EtcdStore {
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
-        let twin = Self {
+        // A dialer of its own, so that each connection moves on from the member that failed it.
+        let (dialer, login) = (self.connection.dialer().fork(), self.login.clone());
+        Some(Arc::new(Self {
             seats: self.seats.clone(),
-            ..Self::new(self.members.fork(), self.layout.clone(), self.scope.clone())
-        };
-        Some(Arc::new(twin))
+            ..Self::new(dialer, login, self.layout.clone(), self.scope.clone())
+        }))
+    }
+
+    async fn ping(&self, name: &Name) -> Result<()> {
+        let key = &self.layout.prefix(name);
+        self.exchange(|connection| async move { watch::probe(&connection.client, key).await })
+            .await
     }
 
     fn reconnect(&self) {
-        if self.progress.is_stalled() {
-            self.progress.give_up();
-            self.connection.reset();
-            self.given_up.notify_waiters();
-        }
+        self.connection.reconnect();
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
@@ -310,7 +290,7 @@ impl DistLock for EtcdStore {
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {
-        self.exchange(|connection| async move { inspect::warnings(&connection).await })
+        self.exchange(|connection| async move { warnings::warnings(&connection).await })
             .await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use distlock_core::backend::{Claim, Waiters, Wake, Wakeup};
 use distlock_core::{Error, Name, Result};
@@ -17,10 +17,7 @@ use tokio::sync::oneshot;
 use crate::connection::Connection;
 use crate::layout::{Entry, Snapshot};
 use crate::line::{Line, Spot};
-use crate::watch::Watcher;
-
-/// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
-pub(crate) const LINGER: Duration = Duration::from_millis(500);
+use crate::watch::{LINGER, Watcher};
 
 /// The locks that one client waits for. Clones share them.
 #[derive(Clone, Default)]
@@ -129,13 +126,14 @@ impl Interest {
     }
 
     /// A stream keeps the login it was opened with, and refuses new watches once that expires. The
-    /// next stream may be opened just as the driver's present login does, hence a third try.
+    /// next stream may be opened just as the connection's present login does, hence a third try.
     async fn confirmed_watch(&self, connection: &Connection, prefix: &[u8]) -> Result<i64> {
         for _ in 0..3 {
             if let Ok(since) = self.watch(connection, prefix).await {
                 return Ok(since);
             }
-            // The driver logs in again when a request is refused, but not when a watch is.
+            // A watch's refusal is only text. This read fails as any request would, so that an
+            // expired login is renewed, and a missing right is named.
             connection.read(prefix.to_owned(), None).await?;
         }
         Err(Error::unavailable("etcd did not confirm a watch"))

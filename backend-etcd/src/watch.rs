@@ -5,14 +5,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use etcd_client::{Client, Error, Event, GetOptions, WatchFilterType, WatchOptions, WatchResponse};
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use crate::wake::LINGER;
+use crate::error::{from_driver, is_expired_login};
+
+/// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
+pub(crate) const LINGER: Duration = Duration::from_millis(500);
 
 /// A connection that says nothing for this many sweeps, though probed at each, is taken for dead.
 const SILENT_SWEEPS: u32 = 4;
@@ -127,7 +130,7 @@ async fn serve(
                     stream.cancel(id).await?;
                 }
                 if silent_sweeps > 0 {
-                    probes.push(probe(&client, &prefix));
+                    probes.push(probe(&client, &prefix).map(is_answer));
                 }
                 silent_sweeps += 1;
                 sweep.as_mut().reset(Instant::now() + sweep_pause(subscriptions.values()));
@@ -144,11 +147,17 @@ fn sweep_pause<'a>(subscriptions: impl IntoIterator<Item = &'a Subscription>) ->
     }
 }
 
-/// Whether a read is answered on the stream's connection. The stream's own progress request would
-/// do, but etcd's gRPC proxy does not answer it, and old releases of the proxy crash on it.
-async fn probe(client: &Client, key: &[u8]) -> bool {
+/// A read that the member answers by itself. A watch stream's own progress request would do for
+/// one, but etcd's gRPC proxy does not answer it, and old releases of the proxy crash on it.
+pub(crate) async fn probe(client: &Client, key: &[u8]) -> distlock_core::Result<()> {
     let local = GetOptions::new().with_serializable().with_count_only();
-    client.kv_client().get(key, Some(local)).await.is_ok()
+    let answer = client.kv_client().get(key, Some(local)).await;
+    answer.map(drop).map_err(from_driver)
+}
+
+/// Confirmed watches outlast the login that they were made with, so its expiry does not count.
+fn is_answer(outcome: distlock_core::Result<()>) -> bool {
+    outcome.err().is_none_or(|error| is_expired_login(&error))
 }
 
 fn deletions(id: i64) -> Option<WatchOptions> {

@@ -64,3 +64,29 @@ pub(crate) fn with_option(url: &str, key: &str, value: Option<&str>) -> String {
     let options: Vec<_> = others.map(str::to_owned).chain(own).collect();
     format!("{location}?{}", options.join("&"))
 }
+
+/// The URL with another `user` or `user:password`, or with none.
+pub(crate) fn with_login(url: &str, login: Option<&str>) -> Result<String> {
+    let (_, server) = url.split_once('@').context("the URL has a login")?;
+    let login = login.map(|login| format!("{login}@")).unwrap_or_default();
+    Ok(format!("etcds://{login}{server}"))
+}
+
+/// Adds a user named after the case's namespace, with one right on it.
+pub(crate) async fn add_user(
+    cx: &Context,
+    testbed: &Testbed,
+    password: &str,
+    right: &str,
+) -> Result<()> {
+    let user = cx.namespace();
+    for command in [
+        format!("role add {user}"),
+        format!("role grant-permission --prefix {user} {right} /{user}/"),
+        format!("user add {user}:{password}"),
+        format!("user grant-role {user} {user}"),
+    ] {
+        testbed.cli(&Vec::from_iter(command.split(' '))).await?;
+    }
+    Ok(())
+}

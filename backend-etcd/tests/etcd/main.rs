@@ -6,6 +6,7 @@ mod kit;
 mod layout;
 mod leases;
 mod queue;
+mod rotation;
 mod security;
 mod urls;
 
@@ -50,18 +51,36 @@ fn main() -> ExitCode {
         queue::quiet_watches_are_kept_and_wake_their_own_waiters,
         queue::a_long_queue_follows_the_grant_rule,
         queue::a_waiter_far_back_sleeps_until_it_is_near,
+        urls::a_server_without_tls_or_logins_says_so,
         urls::the_drivers_options_make_a_store,
     );
     let tls = with!(
         Target::new("etcd-tls", Testbed::new(Setup::EtcdTls)),
         case: security::an_unknown_authority_is_refused,
         security::a_client_certificate_is_needed,
+        security::a_url_without_tls_is_told_to_use_it,
+        security::a_key_of_another_certificate_is_invalid,
+        rotation::a_new_client_certificate_is_tried_before_a_denial,
+        rotation::a_password_file_is_read_when_the_login_ends,
+        rotation::a_password_file_is_read_when_connections_close,
+        rotation::a_callback_gives_the_new_password,
+        rotation::a_password_in_the_url_is_denied_once_it_changes,
+        rotation::an_ended_login_is_renewed_without_a_new_connection,
         security::watches_are_added_after_the_login_has_expired,
     );
     let tls = with!(
         tls,
         disturbing_case: security::an_account_that_may_only_read_gets_no_lock,
         security::a_change_of_accounts_is_no_outage,
+        rotation::a_new_authority_is_read_at_the_next_connection,
+        rotation::the_certificate_need_name_no_address,
+    );
+    // etcd's default kind of token, which the server ends in another way than a JWT.
+    let simple_tokens = Testbed::new(Setup::EtcdTls).with_args(["--auth-token=simple"]);
+    let simple_tokens = with!(
+        Target::new("etcd-simple-tokens", simple_tokens).own_cases_only(),
+        case: rotation::a_password_file_is_read_when_the_login_ends,
+        rotation::a_password_in_the_url_is_denied_once_it_changes,
     );
     let cluster = with!(
         Target::new("etcd-cluster", Testbed::new(Setup::EtcdCluster)),
@@ -90,5 +109,6 @@ fn main() -> ExitCode {
     });
     let suite = with!(suite, test: urls::mistakes_are_named, urls::a_closed_port_is_unavailable);
     let suite = suite.target(single).target(few_operations).target(proxy);
-    suite.target(tls).target(cluster).run()
+    let suite = suite.target(tls).target(simple_tokens);
+    suite.target(cluster).run()
 }

@@ -31,6 +31,8 @@ pub(crate) fn mistakes_are_named() -> Result<()> {
         ("etcd://u:secret@HOST,", "host"),
         ("etcd://u@HOST", "a user and a password"),
         ("etcd://:secret@HOST", "a user and a password"),
+        ("etcd://u@HOST?password_file=no-such", "no-such"),
+        ("etcd://u:secret@HOST?tls_server_name=a", "etcds://"),
         ("etcd://u:secret@HOST?tls_ca=ca.pem", "etcds://"),
         ("etcds://u:secret@HOST?tls_ca=no-such.pem", "no-such.pem"),
         (&format!("etcds://HOST?tls_key={not_pem}"), "go together"),
@@ -50,7 +52,22 @@ pub(crate) fn mistakes_are_named() -> Result<()> {
 pub(crate) fn a_closed_port_is_unavailable() -> Result<()> {
     let error = failure_of("etcd://u:secret@HOST,HOST")?;
     assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
-    assert!(error.to_string().contains("refused"), "{error}");
+    assert!(error.to_string().contains("nothing listens"), "{error}");
+    Ok(())
+}
+
+pub(crate) async fn a_server_without_tls_or_logins_says_so(
+    _: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let server = testbed.endpoints().await?[0];
+    for (url, remedy) in [
+        (format!("etcds://{server}"), "use etcd://"),
+        (format!("etcd://u:secret@{server}"), "remove the user"),
+    ] {
+        let error = EtcdStore::connect(&url.parse()?).await.unwrap_err();
+        assert!(error.to_string().contains(remedy), "{url}: {error:#}");
+    }
     Ok(())
 }
 
