@@ -16,6 +16,7 @@ mod members;
 mod options;
 mod seats;
 mod store;
+mod ticket;
 mod txn;
 mod wake;
 mod warnings;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
     Acquired, Claim, Login, ManagedConnection, Page, Priority, Release, Released, Renewal, Renewed,
-    Scope, StoreUrl, async_trait,
+    Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
@@ -24,7 +24,7 @@ use crate::options::Options;
 use crate::seats::{Found, Seats};
 use crate::txn::ClaimKey;
 use crate::wake::Waits;
-use crate::{channel, inspect, warnings, watch};
+use crate::{channel, inspect, ticket, warnings, watch};
 
 /// The lease of most claims. One is granted on connecting, so that the first claim need not wait.
 const USUAL_LEASE: Duration = Duration::from_secs(30);
@@ -191,6 +191,9 @@ impl DistLock for EtcdStore {
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
         let (start, claim) = (Instant::now(), &renewal.claim);
         self.exchange(|connection| async move {
+            if claim.is_from_ticket() {
+                return ticket::renew(&connection, &self.layout, renewal).await;
+            }
             let term = Term::renewing(claim, claim.lease());
             let lease = self
                 .leases
@@ -216,6 +219,9 @@ impl DistLock for EtcdStore {
     async fn release(&self, release: &Release) -> Result<Released> {
         let start = Instant::now();
         self.exchange(|connection| async move {
+            if release.claim.is_from_ticket() {
+                return ticket::release(&connection, &self.layout, release).await;
+            }
             let own = self.key_of(&release.claim);
             let op = if release.keep_for.is_zero() {
                 TxnOp::delete(own.key.clone(), None)
@@ -239,13 +245,27 @@ impl DistLock for EtcdStore {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = Limits::full(SLACK);
+        let mut limits = Limits::full(SLACK).with_tickets();
         limits.least_lease = LEAST_LEASE;
         limits
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
+    }
+
+    fn identity(&self) -> Option<StoreIdentity> {
+        let root = self.layout.root();
+        let addresses = self
+            .connection
+            .dialer()
+            .addresses()
+            .map(|member| format!("{member} {root}"));
+        Some(StoreIdentity::new(
+            "etcd",
+            self.scope.namespace(),
+            addresses,
+        ))
     }
 
     fn for_watchdog(&self, _runtime: &Handle) -> Option<Arc<dyn DistLock>> {
