@@ -11,22 +11,22 @@ use crate::batch::Write;
 use crate::connection::Connection;
 use crate::error::bad_reply;
 use crate::layout::{Entry, Snapshot};
-use crate::lease::{Lease, Leases, Term};
-use crate::line::{Line, Spot};
+use crate::lease::{Lease, Leases, Lifetime};
+use crate::queue::{KnownClaim, KnownQueue};
 use crate::txn::ClaimKey;
-use crate::wake::{Interest, Waits, deletion_of};
+use crate::wake::{Subscription, WatchedLocks, deletion_of};
 
 /// A waiter behind this many exclusive claims watches only the one that is [`NEAR`] ahead of it.
 /// If all watched the whole lock, each release would wake every process in the queue.
 const FAR: usize = 32;
-/// Far enough ahead that the waiter watches the whole lock before its turn comes.
+/// Far enough ahead that the waiter watches the whole lock before it reaches the front.
 const NEAR: usize = 8;
 
 /// One call of `acquire`.
 pub(crate) struct Attempt<'a> {
     pub(crate) connection: &'a Connection,
     pub(crate) leases: &'a Leases,
-    pub(crate) waits: &'a Waits,
+    pub(crate) watched: &'a WatchedLocks,
     pub(crate) own: ClaimKey<'a>,
     pub(crate) start: Instant,
 }
@@ -34,16 +34,16 @@ pub(crate) struct Attempt<'a> {
 impl Attempt<'_> {
     pub(crate) async fn run(&self) -> Result<Acquired> {
         let (claim, key) = (self.own.claim, &self.own.key);
-        let blockers = |line: &Line| line.blockers(self.own.token, claim.mode());
-        let blockers = self.waits.peek(claim.name(), blockers).flatten();
+        let blockers = |queue: &KnownQueue| queue.blockers(self.own.token, claim.mode());
+        let blockers = self.watched.peek(claim.name(), blockers).flatten();
         // A claim thought to be stored is only extended, which many can do in one transaction.
         let mut seems_stored = self.own.token.is_some();
-        let term = if seems_stored {
-            Term::renewing
+        let lifetime = if seems_stored {
+            Lifetime::renewing
         } else {
-            Term::opening
+            Lifetime::creating
         };
-        let lease = self.lease(term(claim, self.first_length())).await?;
+        let lease = self.lease(lifetime(claim, self.first_length())).await?;
 
         if let Some(blockers) = blockers.filter(|_| claim.queues())
             && let Some(place) = self.wait_behind(&blockers, seems_stored, lease).await?
@@ -57,9 +57,9 @@ impl Attempt<'_> {
                 true => None,
                 false => Some(self.create(lease, room_before).await?),
             };
-            let snapshot = self.write_and_read(self.enter(create, lease)).await?;
+            let snapshot = self.write_and_read(self.claim_write(create, lease)).await?;
             if let Some(index) = snapshot.entries.iter().position(|entry| entry.key == *key) {
-                return self.standing(&snapshot, index, lease).await;
+                return self.grant_or_wait(&snapshot, index, lease).await;
             }
             seems_stored = false;
             if !claim.queues() {
@@ -74,12 +74,12 @@ impl Attempt<'_> {
     /// Queues without reading a long queue, if a few claims in it show that this one must wait.
     async fn wait_behind(
         &self,
-        blockers: &[Spot],
+        blockers: &[KnownClaim],
         seems_stored: bool,
         lease: Lease,
     ) -> Result<Option<Acquired>> {
-        let interest = self.waits.interest_in(self.own.claim.name());
-        let mut write = self.enter((!seems_stored).then(|| self.own.create(lease)), lease);
+        let subscription = self.watched.subscribe(self.own.claim.name());
+        let mut write = self.claim_write((!seems_stored).then(|| self.own.create(lease)), lease);
         write.op = self.own.behind(blockers, write.op);
         let written = self
             .connection
@@ -95,23 +95,28 @@ impl Attempt<'_> {
         match stored.map(Entry::read).transpose()? {
             // After a lost reply, the claim may turn out to be older than its blockers.
             Some(entry)
-                if self.owns(&entry) && blockers.iter().all(|spot| spot.token < entry.token) =>
+                if self.owns(&entry) && blockers.iter().all(|known| known.token < entry.token) =>
             {
-                self.wait(interest, &entry, lease).await.map(Some)
+                self.wait(subscription, &entry, lease).await.map(Some)
             }
             _ => Ok(None),
         }
     }
 
-    /// A restored snapshot can bring back the key of an earlier claim that had the same seat.
+    /// A restored snapshot can bring back the key of an earlier claim that had the same suffix.
     fn owns(&self, entry: &Entry) -> bool {
         entry.claim_id() == Some(self.own.claim.id())
     }
 
-    async fn standing(&self, snapshot: &Snapshot, index: usize, lease: Lease) -> Result<Acquired> {
+    async fn grant_or_wait(
+        &self,
+        snapshot: &Snapshot,
+        index: usize,
+        lease: Lease,
+    ) -> Result<Acquired> {
         let (claim, entry) = (self.own.claim, &snapshot.entries[index]);
         if !self.owns(entry) {
-            // Conditional, in case it arrives late and meets our own key.
+            // Conditional, since it may arrive late, when the key is ours.
             let delete = TxnOp::delete(entry.key.clone(), None);
             let deletion = Write {
                 key: entry.key.clone(),
@@ -132,13 +137,13 @@ impl Attempt<'_> {
             {
                 return Ok(place);
             }
-            let interest = self.waits.interest_in(claim.name());
-            self.waits.learn(claim.name(), snapshot);
-            return self.wait(interest, entry, lease).await;
+            let subscription = self.watched.subscribe(claim.name());
+            self.watched.apply(claim.name(), snapshot);
+            return self.wait(subscription, entry, lease).await;
         }
         let lease = self.holding_lease(lease).await?;
         if entry.lease < lease.id {
-            let snapshot = self.write_and_read(self.enter(None, lease)).await?;
+            let snapshot = self.write_and_read(self.claim_write(None, lease)).await?;
             let is_kept = |now: &Entry| now.key == entry.key && now.token == entry.token;
             if !snapshot.entries.iter().any(is_kept) {
                 return Box::pin(self.run()).await;
@@ -156,7 +161,7 @@ impl Attempt<'_> {
     ) -> Result<Option<Acquired>> {
         let exclusive = ahead.iter().rev().filter(|it| it.mode() == Mode::Exclusive);
         let nearest = Vec::from_iter(exclusive.take(FAR));
-        let is_watched = self.waits.peek(self.own.claim.name(), |_| ()).is_some();
+        let is_watched = self.watched.peek(self.own.claim.name(), |_| ()).is_some();
         if nearest.len() < FAR || is_watched {
             return Ok(None);
         }
@@ -165,11 +170,18 @@ impl Attempt<'_> {
         Ok(deletion.map(|deletion| Acquired::Queued(place.woken_by(deletion))))
     }
 
-    async fn wait(&self, interest: Interest, entry: &Entry, lease: Lease) -> Result<Acquired> {
-        interest.follow(self.connection, &self.own.prefix).await?;
-        let turn = interest.into_turn(self.own.claim, entry.into());
+    async fn wait(
+        &self,
+        subscription: Subscription,
+        entry: &Entry,
+        lease: Lease,
+    ) -> Result<Acquired> {
+        subscription
+            .catch_up(self.connection, &self.own.prefix)
+            .await?;
+        let wakeup = subscription.into_wakeup(self.own.claim, entry.into());
         let place = Place::new(Token::new(entry.token), lease.left_at(self.start));
-        Ok(Acquired::Queued(place.woken_by(turn)))
+        Ok(Acquired::Queued(place.woken_by(wakeup)))
     }
 
     /// Creates a claim that does not queue only where it holds, so that it never delays another.
@@ -187,7 +199,7 @@ impl Attempt<'_> {
         })
     }
 
-    fn enter(&self, create: Option<TxnOp>, lease: Lease) -> Write {
+    fn claim_write(&self, create: Option<TxnOp>, lease: Lease) -> Write {
         Write {
             key: self.own.key.clone(),
             may_create: create.is_some(),
@@ -205,7 +217,7 @@ impl Attempt<'_> {
     async fn write_and_read(&self, write: Write) -> Result<Arc<Snapshot>> {
         let prefix = self.own.prefix.clone();
         let snapshot = self.connection.read(prefix, Some(write)).await?;
-        self.waits.learn(self.own.claim.name(), &snapshot);
+        self.watched.apply(self.own.claim.name(), &snapshot);
         Ok(snapshot)
     }
 
@@ -224,14 +236,14 @@ impl Attempt<'_> {
         if claim.granted_lease() == self.first_length() {
             return Ok(first);
         }
-        self.lease(Term::opening(claim, claim.granted_lease()))
+        self.lease(Lifetime::creating(claim, claim.granted_lease()))
             .await
     }
 
-    async fn lease(&self, term: Term) -> Result<Lease> {
+    async fn lease(&self, lifetime: Lifetime) -> Result<Lease> {
         let claim = self.own.claim.id();
         self.leases
-            .get(self.connection, claim, term, self.start)
+            .get(self.connection, claim, lifetime, self.start)
             .await
     }
 }

@@ -27,8 +27,10 @@ pub(crate) async fn open(
         target = (target.tls_config(tls_config(tls, host)?))
             .map_err(|cause| Error::unavailable(BAD_TLS_FILES).with_source(cause))?;
     }
-    let channel = target.connect().await.map_err(from_transport)?;
-    let (changes, _ignored) = mpsc::channel(1);
+    let channel = target.connect().await;
+    let channel = channel.map_err(|error| from_transport(error, tls.is_some()))?;
+    // The driver announces its endpoint here, and fails if the receiver is gone.
+    let (changes, _receiver) = mpsc::channel(1);
     let opened = OpenChannel { channel, changes };
     let client = Client::connect_with_balanced_channel([endpoint], Some(options), opened);
     client.await.map_err(from_driver)

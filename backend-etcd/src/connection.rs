@@ -19,7 +19,7 @@ use crate::error::{
 };
 use crate::layout::Snapshot;
 use crate::members::RoundRobin;
-use crate::watch::Watches;
+use crate::watch::WatchStream;
 
 /// Transactions under way at once: one can be written to disk while the next gathers.
 const LANES: usize = 2;
@@ -184,7 +184,7 @@ async fn with_login<T, F: Future<Output = Result<T>>>(
 /// Dropping it ends its tasks and watches.
 pub(crate) struct Connection {
     pub(crate) client: Client,
-    pub(crate) watches: Watches,
+    pub(crate) watches: WatchStream,
     batcher: Batcher<Transactions>,
     tasks: Mutex<JoinSet<()>>,
     /// When it ended, and how.
@@ -196,7 +196,7 @@ impl Connection {
         let kv = client.kv_client().max_decoding_message_size(usize::MAX);
         Self {
             tasks: Mutex::default(),
-            watches: Watches::new(client.clone()),
+            watches: WatchStream::new(client.clone()),
             batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
             last_login: (Instant::now(), Ok(())).into(),
             client,

@@ -30,8 +30,17 @@ pub(crate) fn from_driver(error: DriverError) -> Error {
     described.with_source(error)
 }
 
-pub(crate) fn from_transport(error: tonic::transport::Error) -> Error {
-    describe_connection_failure(&error).with_source(error)
+/// For a connection that could not be opened.
+pub(crate) fn from_transport(error: tonic::transport::Error, has_tls: bool) -> Error {
+    let described = match find_cause::<io::Error>(&error).map(io::Error::kind) {
+        Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) if has_tls => {
+            Error::unavailable(
+                "it closed the connection during the TLS handshake; if it has no TLS, use etcd://",
+            )
+        }
+        _ => describe_connection_failure(&error),
+    };
+    described.with_source(error)
 }
 
 /// For a reply that does not have the shape of its request.

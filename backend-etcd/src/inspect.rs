@@ -44,10 +44,10 @@ pub(crate) async fn statuses(
 
 /// Never repeats, though other libraries reuse their keys too.
 fn id_of(entry: &Entry, prefix: &[u8]) -> String {
-    let seat = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);
+    let suffix = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);
     match &entry.record {
         Some(record) => record.id.clone(),
-        None => format!("{seat}@{}", entry.token),
+        None => format!("{suffix}@{}", entry.token),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The keys and values that stand for claims.
 //!
-//! A claim is the key `<name>/<seat>`, or `/<namespace>/<name>/<seat>`. Names and
+//! A claim is the key `<name>/<suffix>`, or `/<namespace>/<name>/<suffix>`. Names and
 //! namespaces have `/` escaped and cannot be empty, so no lock's prefix covers another's.
 
 use std::borrow::Cow;
@@ -11,8 +11,7 @@ use distlock_core::{Error, Mode, Name, Result};
 use etcd_client::{GetResponse, KeyValue};
 use percent_encoding::percent_decode;
 use serde::{Deserialize, Serialize};
-
-use crate::seats::Seat;
+use uuid::Uuid;
 
 const VERSION: u32 = 1;
 
@@ -45,8 +44,8 @@ impl Layout {
         [self.root.as_bytes(), escape(name).as_bytes(), b"/"].concat()
     }
 
-    pub(crate) fn key(&self, name: &Name, seat: Seat) -> Vec<u8> {
-        format!("{}{}/{}", self.root, escape(name), seat.simple()).into_bytes()
+    pub(crate) fn key(&self, name: &Name, suffix: Uuid) -> Vec<u8> {
+        format!("{}{}/{}", self.root, escape(name), suffix.simple()).into_bytes()
     }
 
     /// The key up to the `/` after its name, and that name if a lock could have it.

@@ -32,7 +32,7 @@ const GRANT_AHEAD: Duration = Duration::from_millis(250);
 /// On each put by a user other than root, etcd checks the right to every key of the put's lease.
 const MAX_KEYS: usize = 256;
 
-/// From this length on, a claim that a watchdog renews can make do with part of its lease.
+/// From this length on, a claim that a watchdog renews may be given only part of its lease.
 const LONG: Duration = Duration::from_secs(30);
 
 /// Above the id of any [`Lease`], so that a late request of the process that stored a ticket's claim
@@ -58,7 +58,7 @@ pub(crate) async fn time_left(connection: &Connection, lease: i64) -> Result<Dur
 
 /// How long a key should live.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Term {
+pub(crate) struct Lifetime {
     length: Duration,
     /// What it gets while its client is busy.
     usual: Duration,
@@ -66,7 +66,7 @@ pub(crate) struct Term {
     least: Duration,
 }
 
-impl Term {
+impl Lifetime {
     pub(crate) fn whole(length: Duration) -> Self {
         Self {
             length,
@@ -90,12 +90,12 @@ impl Term {
     }
 
     /// For a new claim, which should not wait for a grant because its client was idle for a while.
-    pub(crate) fn opening(claim: &Claim, length: Duration) -> Self {
-        let mut term = Self::renewing(claim, length);
+    pub(crate) fn creating(claim: &Claim, length: Duration) -> Self {
+        let mut lifetime = Self::renewing(claim, length);
         if length >= LONG && !claim.is_fixed() && claim.min_hold().is_zero() {
-            term.least = length * 2 / 3;
+            lifetime.least = length * 2 / 3;
         }
-        term
+        lifetime
     }
 }
 
@@ -126,9 +126,10 @@ impl Lease {
 
 /// The newest lease of each length.
 #[derive(Default)]
-pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<Supply>>>);
+pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<LeaseCache>>>);
 
-struct Supply {
+/// The leases of one length.
+struct LeaseCache {
     ttl: Duration,
     newest: Mutex<Option<Newest>>,
     granting: Arc<tokio::sync::Mutex<()>>,
@@ -141,26 +142,26 @@ struct Newest {
 }
 
 impl Leases {
-    /// A lease that lasts for the term, counted from `start`, and has room for the claim's key.
+    /// A lease that lasts for the lifetime, counted from `start`, and has room for the claim's key.
     pub(crate) async fn get(
         &self,
         connection: &Connection,
         claim: ClaimId,
-        term: Term,
+        lifetime: Lifetime,
         start: Instant,
     ) -> Result<Lease> {
-        let supply = self.supply(term.length);
-        if let Some((lease, keys)) = supply.reserve(claim, term.least, start) {
-            if lease.left_at(start) < term.usual + GRANT_AHEAD || keys > MAX_KEYS / 2 {
-                self.grant_ahead(connection, term.length);
+        let cache = self.cache(lifetime.length);
+        if let Some((lease, keys)) = cache.reserve(claim, lifetime.least, start) {
+            if lease.left_at(start) < lifetime.usual + GRANT_AHEAD || keys > MAX_KEYS / 2 {
+                self.grant_ahead(connection, lifetime.length);
             }
             return Ok(lease);
         }
-        let _turn = supply.granting.lock().await;
-        match supply.reserve(claim, term.least, start) {
+        let _granting = cache.granting.lock().await;
+        match cache.reserve(claim, lifetime.least, start) {
             Some((lease, _)) => Ok(lease),
             None => {
-                supply
+                cache
                     .grant(connection.client.lease_client(), Some(claim))
                     .await
             }
@@ -168,9 +169,9 @@ impl Leases {
     }
 
     /// Frees the room of a claim whose key is gone, so that short holds use up no leases.
-    pub(crate) fn vacate(&self, claim: ClaimId) {
-        for supply in self.0.lock().values() {
-            if let Some(newest) = &mut *supply.newest.lock() {
+    pub(crate) fn remove_claim(&self, claim: ClaimId) {
+        for cache in self.0.lock().values() {
+            if let Some(newest) = &mut *cache.newest.lock() {
                 newest.claims.remove(&claim);
             }
         }
@@ -178,16 +179,16 @@ impl Leases {
 
     /// Gets a lease ready for claims of this length, unless one is on its way.
     pub(crate) fn grant_ahead(&self, connection: &Connection, length: Duration) {
-        let supply = self.supply(length);
-        let Ok(turn) = supply.granting.clone().try_lock_owned() else {
+        let cache = self.cache(length);
+        let Ok(granting) = cache.granting.clone().try_lock_owned() else {
             return;
         };
         let client = connection.client.lease_client();
         connection.spawn(async move {
-            if let Err(error) = supply.grant(client, None).await {
+            if let Err(error) = cache.grant(client, None).await {
                 tracing::debug!(%error, "could not get an etcd lease ahead of need");
             }
-            drop(turn);
+            drop(granting);
         });
     }
 
@@ -196,24 +197,24 @@ impl Leases {
         self.0.lock().clear();
     }
 
-    fn supply(&self, length: Duration) -> Arc<Supply> {
+    fn cache(&self, length: Duration) -> Arc<LeaseCache> {
         let ttl = Duration::from_secs((length + LEAST_SURPLUS).as_millis().div_ceil(1000) as u64);
         let mut by_ttl = self.0.lock();
-        if let Some(supply) = by_ttl.get(&ttl) {
-            return supply.clone();
+        if let Some(cache) = by_ttl.get(&ttl) {
+            return cache.clone();
         }
         let now = Instant::now();
-        by_ttl.retain(|ttl, supply| Arc::strong_count(supply) > 1 || supply.lasts(*ttl / 2, now));
-        let supply = Supply {
+        by_ttl.retain(|ttl, cache| Arc::strong_count(cache) > 1 || cache.lasts(*ttl / 2, now));
+        let cache = LeaseCache {
             ttl,
             newest: Mutex::default(),
             granting: Arc::default(),
         };
-        by_ttl.entry(ttl).or_insert(Arc::new(supply)).clone()
+        by_ttl.entry(ttl).or_insert(Arc::new(cache)).clone()
     }
 }
 
-impl Supply {
+impl LeaseCache {
     fn lasts(&self, least: Duration, start: Instant) -> bool {
         let newest = self.newest.lock();
         newest

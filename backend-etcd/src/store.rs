@@ -19,11 +19,11 @@ use crate::batch::Write;
 use crate::connection::{self, Connection, EtcdDialer, Settings};
 use crate::error::{bad_reply, is_expired_login};
 use crate::layout::Layout;
-use crate::lease::{LEAST_LEASE, Leases, SLACK, Term};
+use crate::lease::{LEAST_LEASE, Leases, Lifetime, SLACK};
 use crate::options::Options;
-use crate::seats::{Found, Seats};
+use crate::suffixes::{Found, Suffixes};
 use crate::txn::ClaimKey;
-use crate::wake::Waits;
+use crate::wake::WatchedLocks;
 use crate::{channel, inspect, ticket, warnings, watch};
 
 /// The lease of most claims. One is granted on connecting, so that the first claim need not wait.
@@ -49,8 +49,8 @@ pub struct EtcdStore {
     connection: ManagedConnection<EtcdDialer>,
     login: Login,
     leases: Leases,
-    seats: Arc<Seats>,
-    waits: Waits,
+    suffixes: Arc<Suffixes>,
+    watched: WatchedLocks,
     layout: Layout,
     scope: Scope,
 }
@@ -90,8 +90,8 @@ impl EtcdStore {
             connection: ManagedConnection::new(dialer, login.clone()),
             login,
             leases: Leases::default(),
-            seats: Arc::default(),
-            waits: Waits::default(),
+            suffixes: Arc::default(),
+            watched: WatchedLocks::default(),
             layout,
             scope,
         }
@@ -119,10 +119,10 @@ impl EtcdStore {
 
     /// The key for one request, whose answer must be told to [`Self::after_answer`].
     fn key_of<'a>(&self, claim: &'a Claim) -> ClaimKey<'a> {
-        let (seat, token) = self.seats.before_request(claim);
+        let (suffix, token) = self.suffixes.before_request(claim);
         ClaimKey {
             claim,
-            key: self.layout.key(claim.name(), seat),
+            key: self.layout.key(claim.name(), suffix),
             prefix: self.layout.prefix(claim.name()),
             token,
         }
@@ -130,9 +130,9 @@ impl EtcdStore {
 
     fn after_answer(&self, claim: &Claim, found: Found) {
         if matches!(found, Found::Nothing) {
-            self.leases.vacate(claim.id());
+            self.leases.remove_claim(claim.id());
         }
-        self.seats.after_answer(claim, found);
+        self.suffixes.after_answer(claim, found);
     }
 }
 
@@ -165,7 +165,7 @@ impl DistLock for EtcdStore {
             let attempt = Attempt {
                 connection: &connection,
                 leases: &self.leases,
-                waits: &self.waits,
+                watched: &self.watched,
                 own: self.key_of(claim),
                 start,
             };
@@ -174,7 +174,7 @@ impl DistLock for EtcdStore {
                 Acquired::Granted(grant) => Found::Token(grant.token.get()),
                 Acquired::Queued(place) => Found::Token(place.token.get()),
                 // It may be there still, for its minimum hold.
-                _ if attempt.own.token.is_some() => Found::NoNews,
+                _ if attempt.own.token.is_some() => Found::Unchanged,
                 _ => Found::Nothing,
             };
             self.after_answer(claim, found);
@@ -194,10 +194,10 @@ impl DistLock for EtcdStore {
             if claim.is_from_ticket() {
                 return ticket::renew(&connection, &self.layout, renewal).await;
             }
-            let term = Term::renewing(claim, claim.lease());
+            let lifetime = Lifetime::renewing(claim, claim.lease());
             let lease = self
                 .leases
-                .get(&connection, claim.id(), term, start)
+                .get(&connection, claim.id(), lifetime, start)
                 .await?;
             let own = self.key_of(claim);
             let found = change(
@@ -207,7 +207,7 @@ impl DistLock for EtcdStore {
                 Priority::Renewal,
             )
             .await?;
-            self.after_answer(claim, Found::NoNews);
+            self.after_answer(claim, Found::Unchanged);
             Ok(match found {
                 true => Renewed::ValidFor(lease.left_at(start)),
                 false => Renewed::Gone,
@@ -226,13 +226,15 @@ impl DistLock for EtcdStore {
             let op = if release.keep_for.is_zero() {
                 TxnOp::delete(own.key.clone(), None)
             } else {
-                let term = Term::whole(release.keep_for);
-                let lease = self.leases.get(&connection, own.claim.id(), term, start);
+                let lifetime = Lifetime::whole(release.keep_for);
+                let lease = self
+                    .leases
+                    .get(&connection, own.claim.id(), lifetime, start);
                 own.release_later(lease.await?)
             };
             let was_stored = change(&connection, op, own, Priority::Release).await?;
             let found = match was_stored && !release.keep_for.is_zero() {
-                true => Found::NoNews,
+                true => Found::Unchanged,
                 false => Found::Nothing,
             };
             self.after_answer(&release.claim, found);
@@ -272,7 +274,7 @@ impl DistLock for EtcdStore {
         // A dialer of its own, so that each connection moves on from the member that failed it.
         let (dialer, login) = (self.connection.dialer().fork(), self.login.clone());
         Some(Arc::new(Self {
-            seats: self.seats.clone(),
+            suffixes: self.suffixes.clone(),
             ..Self::new(dialer, login, self.layout.clone(), self.scope.clone())
         }))
     }

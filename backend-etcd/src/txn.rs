@@ -6,7 +6,7 @@ use etcd_client::{Compare, PutOptions, Txn, TxnOp};
 
 use crate::layout::{value, value_head};
 use crate::lease::Lease;
-use crate::line::Spot;
+use crate::queue::KnownClaim;
 
 /// Builds the transactions on one claim's key.
 pub(crate) struct ClaimKey<'a> {
@@ -62,8 +62,9 @@ impl ClaimKey<'_> {
     }
 
     /// Runs `write` and then reads the claim's key, if every one of `blockers` is still there.
-    pub(crate) fn behind(&self, blockers: &[Spot], write: TxnOp) -> TxnOp {
-        let is_there = |spot: &Spot| Compare::create_revision(spot.key.clone(), Equal, spot.token);
+    pub(crate) fn behind(&self, blockers: &[KnownClaim], write: TxnOp) -> TxnOp {
+        let is_there =
+            |known: &KnownClaim| Compare::create_revision(known.key.clone(), Equal, known.token);
         branch(
             Vec::from_iter(blockers.iter().map(is_there)),
             [write, TxnOp::get(self.key.clone(), None)],

@@ -1,4 +1,4 @@
-//! Wakes waiting claims. All of a client's waiters on one lock share one [`Line`] and one watch.
+//! Wakes waiting claims. A client's waiters on one lock share one [`KnownQueue`] and one watch.
 
 use std::collections::HashMap;
 use std::pin::Pin;
@@ -16,112 +16,115 @@ use tokio::sync::oneshot;
 
 use crate::connection::Connection;
 use crate::layout::{Entry, Snapshot};
-use crate::line::{Line, Spot};
-use crate::watch::{LINGER, Watcher};
+use crate::queue::{KnownClaim, KnownQueue};
+use crate::watch::{LINGER, Watch, Watcher};
 
 /// The locks that one client waits for. Clones share them.
 #[derive(Clone, Default)]
-pub(crate) struct Waits(Arc<Mutex<HashMap<Name, Wait>>>);
+pub(crate) struct WatchedLocks(Arc<Mutex<HashMap<Name, WatchedLock>>>);
 
-/// Lives while it has an [`Interest`] or a [`Subscription`].
+/// Lives while it has a [`Subscription`] or a [`LockWatcher`].
 #[derive(Default)]
-struct Wait {
-    line: Line,
+struct WatchedLock {
+    queue: KnownQueue,
     waiters: Waiters,
-    interests: usize,
+    subscriptions: usize,
     idle_since: Option<Instant>,
-    /// Gives the revision after which the watch reports every deletion.
-    watch: Option<Shared<oneshot::Receiver<i64>>>,
+    watch: Option<Confirmation>,
 }
 
-impl Wait {
-    fn misses_nothing(&self) -> bool {
+/// Gives the revision after which a watch reports every deletion.
+type Confirmation = Shared<oneshot::Receiver<i64>>;
+
+impl WatchedLock {
+    /// Whether every deletion since the queue was read is reported.
+    fn is_up_to_date(&self) -> bool {
         let confirmed = self.watch.as_ref().and_then(Shared::peek);
-        matches!(confirmed, Some(&Ok(since)) if since <= self.line.read_at())
+        matches!(confirmed, Some(&Ok(since)) if since <= self.queue.read_at())
     }
 
-    fn ring_front(&self) {
+    fn wake_holders(&self) {
         if !self.waiters.is_empty() {
-            (self.line.front()).for_each(|(id, wake)| self.waiters.wake(id, wake));
+            (self.queue.front()).for_each(|(id, wake)| self.waiters.wake(id, wake));
         }
     }
 }
 
-impl Waits {
-    /// Looks at a lock's line, if this client has one.
-    pub(crate) fn peek<T>(&self, name: &Name, look: impl FnOnce(&Line) -> T) -> Option<T> {
-        self.0.lock().get(name).map(|wait| look(&wait.line))
+impl WatchedLocks {
+    /// Looks at what is known of a lock's queue, if this client waits for the lock.
+    pub(crate) fn peek<T>(&self, name: &Name, look: impl FnOnce(&KnownQueue) -> T) -> Option<T> {
+        self.0.lock().get(name).map(|lock| look(&lock.queue))
     }
 
-    /// Lets the claims that wait for this lock profit from another's read.
-    pub(crate) fn learn(&self, name: &Name, snapshot: &Snapshot) {
-        self.update(name, |wait| {
-            for gone in wait.line.learn(snapshot) {
-                wait.waiters.wake(gone, Wake::Recheck);
+    /// Takes in a read of the lock, and wakes the waiters that it shows to hold or to be gone.
+    pub(crate) fn apply(&self, name: &Name, snapshot: &Snapshot) {
+        self.update(name, |lock| {
+            for gone in lock.queue.apply(snapshot) {
+                lock.waiters.wake(gone, Wake::Recheck);
             }
-            wait.ring_front();
+            lock.wake_holders();
         });
     }
 
-    pub(crate) fn interest_in(&self, name: &Name) -> Interest {
-        let mut waits = self.0.lock();
-        let wait = waits.entry(name.clone()).or_default();
-        wait.interests += 1;
-        wait.idle_since = None;
-        Interest {
-            waits: self.clone(),
+    pub(crate) fn subscribe(&self, name: &Name) -> Subscription {
+        let mut locks = self.0.lock();
+        let lock = locks.entry(name.clone()).or_default();
+        lock.subscriptions += 1;
+        lock.idle_since = None;
+        Subscription {
+            locks: self.clone(),
             name: name.clone(),
         }
     }
 
-    fn update<T>(&self, name: &Name, change: impl FnOnce(&mut Wait) -> T) -> Option<T> {
-        let mut waits = self.0.lock();
-        let wait = waits.get_mut(name)?;
-        let outcome = change(wait);
-        if wait.interests == 0 && wait.watch.is_none() {
-            waits.remove(name);
-            let needed = 2 * waits.len();
-            waits.shrink_to(needed);
+    fn update<T>(&self, name: &Name, change: impl FnOnce(&mut WatchedLock) -> T) -> Option<T> {
+        let mut locks = self.0.lock();
+        let lock = locks.get_mut(name)?;
+        let outcome = change(lock);
+        if lock.subscriptions == 0 && lock.watch.is_none() {
+            locks.remove(name);
+            let needed = 2 * locks.len();
+            locks.shrink_to(needed);
         }
         Some(outcome)
     }
 }
 
-/// Keeps a lock's line for one waiter.
-pub(crate) struct Interest {
-    waits: Waits,
+/// Keeps a lock among the watched ones, for one waiter.
+pub(crate) struct Subscription {
+    locks: WatchedLocks,
     name: Name,
 }
 
-impl Interest {
-    /// Makes sure that the lock is watched, and that the line misses nothing.
+impl Subscription {
+    /// Makes sure that the lock is watched, and that its queue was read after the watch began.
     ///
     /// A watch from a past revision would need no second read, but etcd catches those up only ten
     /// times a second, and not at all once that revision is compacted.
-    pub(crate) async fn follow(&self, connection: &Connection, prefix: &[u8]) -> Result<()> {
+    pub(crate) async fn catch_up(&self, connection: &Connection, prefix: &[u8]) -> Result<()> {
         let since = self.confirmed_watch(connection, prefix).await?;
-        if self.with(|wait| wait.line.read_at()) < since {
+        if self.with(|lock| lock.queue.read_at()) < since {
             let snapshot = connection.read(prefix.to_owned(), None).await?;
-            self.waits.learn(&self.name, &snapshot);
+            self.locks.apply(&self.name, &snapshot);
         }
         Ok(())
     }
 
-    /// Ends when the claim at `spot` holds, is deleted, or can no longer be followed.
-    pub(crate) fn into_turn(self, claim: &Claim, spot: Spot) -> Turn {
-        let wakeup = self.with(|wait| {
-            let wakeup = wait.waiters.register(claim);
-            let token = spot.token;
-            wait.line.join(spot);
-            if !wait.misses_nothing() || !wait.line.has(token) {
-                wait.waiters.wake(claim.id(), Wake::Recheck);
+    /// Ends when the claim holds or is deleted, or when the watch ends.
+    pub(crate) fn into_wakeup(self, claim: &Claim, stored: KnownClaim) -> SubscribedWakeup {
+        let wakeup = self.with(|lock| {
+            let wakeup = lock.waiters.register(claim);
+            let token = stored.token;
+            lock.queue.add(stored);
+            if !lock.is_up_to_date() || !lock.queue.has(token) {
+                lock.waiters.wake(claim.id(), Wake::Recheck);
             }
-            wait.ring_front();
+            lock.wake_holders();
             wakeup
         });
-        Turn {
+        SubscribedWakeup {
             wakeup,
-            _interest: self,
+            _subscription: self,
         }
     }
 
@@ -136,51 +139,50 @@ impl Interest {
             // expired login is renewed, and a missing right is named.
             connection.read(prefix.to_owned(), None).await?;
         }
-        Err(Error::unavailable("etcd did not confirm a watch"))
+        Err(Error::unavailable("it did not confirm a watch"))
     }
 
-    fn watch(&self, connection: &Connection, prefix: &[u8]) -> Shared<oneshot::Receiver<i64>> {
+    fn watch(&self, connection: &Connection, prefix: &[u8]) -> Confirmation {
         let mut confirm = None;
-        let confirmed = self.with(|wait| {
-            let watch = wait.watch.get_or_insert_with(|| {
+        let confirmation = self.with(|lock| {
+            let watch = lock.watch.get_or_insert_with(|| {
                 let (sender, receiver) = oneshot::channel();
                 confirm = Some(sender);
                 receiver.shared()
             });
             watch.clone()
         });
-        if confirm.is_some() {
-            connection.watches.add(Box::new(Subscription {
-                waits: self.waits.clone(),
+        if let Some(confirm) = confirm {
+            let watcher = LockWatcher {
+                locks: self.locks.clone(),
                 name: self.name.clone(),
-                prefix: prefix.to_owned(),
-                confirm,
-            }));
+            };
+            connection.watches.add(Watch::new(prefix, watcher, confirm));
         }
-        confirmed
+        confirmation
     }
 
-    fn with<T>(&self, change: impl FnOnce(&mut Wait) -> T) -> T {
-        (self.waits.update(&self.name, change)).expect("an interest keeps its line")
+    fn with<T>(&self, change: impl FnOnce(&mut WatchedLock) -> T) -> T {
+        (self.locks.update(&self.name, change)).expect("a subscription keeps its lock")
     }
 }
 
-impl Drop for Interest {
+impl Drop for Subscription {
     fn drop(&mut self) {
-        self.with(|wait| {
-            wait.interests -= 1;
-            wait.idle_since = (wait.interests == 0).then(Instant::now);
+        self.with(|lock| {
+            lock.subscriptions -= 1;
+            lock.idle_since = (lock.subscriptions == 0).then(Instant::now);
         });
     }
 }
 
-/// One waiter's wake-up. It keeps the line until it is dropped, also after it has ended.
-pub(crate) struct Turn {
+/// One waiter's wake-up. It keeps its subscription until it is dropped, also after it has ended.
+pub(crate) struct SubscribedWakeup {
     wakeup: Wakeup,
-    _interest: Interest,
+    _subscription: Subscription,
 }
 
-impl Future for Turn {
+impl Future for SubscribedWakeup {
     type Output = Wake;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Wake> {
@@ -188,51 +190,39 @@ impl Future for Turn {
     }
 }
 
-/// A line's end of its watch. Dropping it sends the line's waiters back to the store.
-pub(crate) struct Subscription {
-    waits: Waits,
+/// Watches all of a lock's claims. Dropping it sends the lock's waiters back to the store.
+struct LockWatcher {
+    locks: WatchedLocks,
     name: Name,
-    prefix: Vec<u8>,
-    confirm: Option<oneshot::Sender<i64>>,
 }
 
-impl Watcher for Subscription {
-    fn prefix(&self) -> Vec<u8> {
-        self.prefix.clone()
-    }
-
-    fn confirm(&mut self, revision: i64) {
-        if let Some(confirm) = self.confirm.take() {
-            _ = confirm.send(revision);
-        }
-    }
-
+impl Watcher for LockWatcher {
     /// Takes in a whole response at once: a waiter may have been deleted along with its holder.
     fn deleted(&mut self, events: &[Event]) {
-        self.waits.update(&self.name, |wait| {
+        self.locks.update(&self.name, |lock| {
             for stored in events.iter().filter_map(Event::kv) {
-                if let Some(gone) = wait.line.delete(stored.key(), stored.mod_revision()) {
-                    wait.waiters.wake(gone, Wake::Recheck);
+                if let Some(gone) = lock.queue.delete(stored.key(), stored.mod_revision()) {
+                    lock.waiters.wake(gone, Wake::Recheck);
                 }
             }
-            wait.ring_front();
+            lock.wake_holders();
         });
     }
 
     fn is_idle(&self) -> bool {
-        let idle_since = self.waits.update(&self.name, |wait| wait.idle_since);
+        let idle_since = self.locks.update(&self.name, |lock| lock.idle_since);
         idle_since
             .flatten()
             .is_some_and(|since| since.elapsed() >= LINGER)
     }
 }
 
-impl Drop for Subscription {
+impl Drop for LockWatcher {
     fn drop(&mut self) {
-        self.waits.update(&self.name, |wait| {
-            wait.watch = None;
-            wait.line = Line::default();
-            wait.waiters.wake_all();
+        self.locks.update(&self.name, |lock| {
+            lock.watch = None;
+            lock.queue = KnownQueue::default();
+            lock.waiters.wake_all();
         });
     }
 }
@@ -243,11 +233,8 @@ pub(crate) async fn deletion_of(
     connection: &Connection,
 ) -> Result<Option<impl Future<Output = Wake> + use<>>> {
     let ((confirm, confirmed), (notify, deleted)) = (oneshot::channel(), oneshot::channel());
-    connection.watches.add(Box::new(KeyWatcher {
-        key: entry.key.clone(),
-        confirm: Some(confirm),
-        notify: Some(notify),
-    }));
+    let watch = Watch::new(&entry.key, ClaimWatcher(Some(notify)), confirm);
+    connection.watches.add(watch);
     if confirmed.await.is_err() {
         return Ok(None);
     }
@@ -256,33 +243,19 @@ pub(crate) async fn deletion_of(
     Ok(is_there.then(|| deleted.map(|_| Wake::Recheck)))
 }
 
-struct KeyWatcher {
-    key: Vec<u8>,
-    confirm: Option<oneshot::Sender<()>>,
-    /// Dropping it wakes the waiter.
-    notify: Option<oneshot::Sender<()>>,
-}
+/// Dropping the sender wakes the waiter.
+struct ClaimWatcher(Option<oneshot::Sender<()>>);
 
-impl Watcher for KeyWatcher {
-    fn prefix(&self) -> Vec<u8> {
-        self.key.clone()
-    }
-
-    fn confirm(&mut self, _: i64) {
-        if let Some(confirm) = self.confirm.take() {
-            _ = confirm.send(());
-        }
-    }
-
+impl Watcher for ClaimWatcher {
     fn deleted(&mut self, _: &[Event]) {
-        self.notify = None;
+        self.0 = None;
     }
 
     fn is_idle(&self) -> bool {
-        self.notify.as_ref().is_none_or(oneshot::Sender::is_closed)
+        self.0.as_ref().is_none_or(oneshot::Sender::is_closed)
     }
 
-    fn is_distant(&self) -> bool {
+    fn is_far_back(&self) -> bool {
         true
     }
 }

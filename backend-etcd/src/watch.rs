@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
@@ -17,46 +18,66 @@ use crate::error::{from_driver, is_expired_login};
 /// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
 
-/// A connection that says nothing for this many sweeps, though probed at each, is taken for dead.
-const SILENT_SWEEPS: u32 = 4;
+/// How often idle watches are cancelled, and a quiet connection is probed.
+const CHECK_INTERVAL: Duration = LINGER;
 
-/// The time between sweeps while every waiter is far from its turn. A queue of processes would
-/// otherwise spend more on sweeps than on its locks.
-const DISTANT_SWEEP: Duration = Duration::from_secs(3);
+/// The same while every waiter is far back in its queue. A long queue of processes would otherwise
+/// spend more on these checks than on its locks.
+const FAR_BACK_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 
-/// Hears of the deletions of some keys. It is dropped if it may have missed one.
+/// A connection that answers nothing for this many checks is taken for dead.
+const MAX_SILENT_CHECKS: u32 = 4;
+
+/// Is told of the deletions of some keys. It is dropped if it may have missed one.
 pub(crate) trait Watcher: Send + Sync {
-    /// What its keys start with.
-    fn prefix(&self) -> Vec<u8>;
-    /// It will hear of every deletion after this revision.
-    fn confirm(&mut self, revision: i64);
     fn deleted(&mut self, events: &[Event]);
     /// Whether its watch can be cancelled.
     fn is_idle(&self) -> bool;
-    /// Whether its waiter is far from its turn.
-    fn is_distant(&self) -> bool {
+    /// Whether its waiter is far back in its queue.
+    fn is_far_back(&self) -> bool {
         false
     }
 }
 
-type Subscription = Box<dyn Watcher>;
+/// A watcher of the keys that start with `prefix`.
+pub(crate) struct Watch {
+    /// Before `confirm`, so that it is dropped by the time anyone learns that the watch failed.
+    watcher: Box<dyn Watcher>,
+    prefix: Vec<u8>,
+    confirm: Option<oneshot::Sender<i64>>,
+}
+
+impl Watch {
+    /// `confirm` gets the revision after which every deletion is reported.
+    pub(crate) fn new(
+        prefix: &[u8],
+        watcher: impl Watcher + 'static,
+        confirm: oneshot::Sender<i64>,
+    ) -> Self {
+        Self {
+            watcher: Box::new(watcher),
+            prefix: prefix.to_owned(),
+            confirm: Some(confirm),
+        }
+    }
+}
 
 /// etcd's gRPC proxy may ignore the ids that it is given, and count a stream's watches from 0.
 const FIRST_ID: i64 = 0;
 
-pub(crate) struct Watches {
+pub(crate) struct WatchStream {
     client: Client,
     stream: Mutex<Option<StreamTask>>,
 }
 
 struct StreamTask {
-    additions: UnboundedSender<Subscription>,
+    additions: UnboundedSender<Watch>,
     _aborted_on_drop: JoinSet<()>,
 }
 
-type Subscriptions = HashMap<i64, Subscription>;
+type WatchesById = HashMap<i64, Watch>;
 
-impl Watches {
+impl WatchStream {
     pub(crate) fn new(client: Client) -> Self {
         Self {
             client,
@@ -64,12 +85,12 @@ impl Watches {
         }
     }
 
-    /// Reports deletions to the subscription from now on, and drops it if that fails.
-    pub(crate) fn add(&self, subscription: Subscription) {
+    /// Starts the watch, and drops it if that fails.
+    pub(crate) fn add(&self, watch: Watch) {
         let mut stream = self.stream.lock();
         let sent = match &*stream {
-            Some(task) => task.additions.send(subscription).map_err(|unsent| unsent.0),
-            None => Err(subscription),
+            Some(task) => task.additions.send(watch).map_err(|unsent| unsent.0),
+            None => Err(watch),
         };
         if let Err(first) = sent {
             let (additions, receiver) = unbounded_channel();
@@ -83,67 +104,69 @@ impl Watches {
     }
 }
 
-async fn run(client: Client, first: Subscription, mut additions: UnboundedReceiver<Subscription>) {
-    let mut subscriptions = Subscriptions::from([(FIRST_ID, first)]);
-    if let Err(error) = serve(client, &mut subscriptions, &mut additions).await {
+async fn run(client: Client, first: Watch, mut additions: UnboundedReceiver<Watch>) {
+    let mut watches = WatchesById::from([(FIRST_ID, first)]);
+    if let Err(error) = serve(client, &mut watches, &mut additions).await {
         tracing::debug!(%error, "an etcd watch stream ended");
     }
-    // Before the subscriptions are dropped, so that their waiters get a new stream.
+    // Before the watches are dropped, so that their waiters get a new stream.
     additions.close();
 }
 
 async fn serve(
     client: Client,
-    subscriptions: &mut Subscriptions,
-    additions: &mut UnboundedReceiver<Subscription>,
+    watches: &mut WatchesById,
+    additions: &mut UnboundedReceiver<Watch>,
 ) -> Result<(), Error> {
     let mut last_id = FIRST_ID;
-    let prefix = subscriptions[&last_id].prefix();
-    let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
-    let mut stream = watcher.watch(prefix.clone(), deletions(last_id)).await?;
+    let prefix = watches[&last_id].prefix.clone();
+    let mut watch_client = client.watch_client().max_decoding_message_size(usize::MAX);
+    let mut stream = watch_client
+        .watch(prefix.clone(), deletions(last_id))
+        .await?;
     let mut probes = FuturesUnordered::new();
-    let mut sweep = pin!(sleep(sweep_pause(subscriptions.values())));
-    let mut silent_sweeps = 0;
-    while !subscriptions.is_empty() && silent_sweeps <= SILENT_SWEEPS {
+    let mut check = pin!(sleep(check_interval(watches.values())));
+    let mut silent_checks = 0;
+    while !watches.is_empty() && silent_checks <= MAX_SILENT_CHECKS {
         tokio::select! {
             response = stream.message() => {
                 let Some(response) = response? else { break };
-                silent_sweeps = 0;
-                dispatch(&response, subscriptions)?;
+                silent_checks = 0;
+                dispatch(&response, watches)?;
             }
-            Some(subscription) = additions.recv() => {
+            Some(watch) = additions.recv() => {
                 last_id += 1;
-                let prefix = subscription.prefix();
-                let sweep_at = sweep.deadline().min(Instant::now() + sweep_pause([&subscription]));
-                sweep.as_mut().reset(sweep_at);
-                subscriptions.insert(last_id, subscription);
+                let prefix = watch.prefix.clone();
+                let check_at = check.deadline().min(Instant::now() + check_interval([&watch]));
+                check.as_mut().reset(check_at);
+                watches.insert(last_id, watch);
                 stream.watch(prefix, deletions(last_id)).await?;
             }
             Some(answered) = probes.next() => {
                 if answered {
-                    silent_sweeps = 0;
+                    silent_checks = 0;
                 }
             }
-            () = &mut sweep => {
-                let idle = subscriptions.extract_if(|_, subscription| subscription.is_idle());
+            () = &mut check => {
+                let idle = watches.extract_if(|_, watch| watch.watcher.is_idle());
                 for id in Vec::from_iter(idle.map(|(id, _)| id)) {
                     stream.cancel(id).await?;
                 }
-                if silent_sweeps > 0 {
+                if silent_checks > 0 {
                     probes.push(probe(&client, &prefix).map(is_answer));
                 }
-                silent_sweeps += 1;
-                sweep.as_mut().reset(Instant::now() + sweep_pause(subscriptions.values()));
+                silent_checks += 1;
+                check.as_mut().reset(Instant::now() + check_interval(watches.values()));
             }
         }
     }
     Ok(())
 }
 
-fn sweep_pause<'a>(subscriptions: impl IntoIterator<Item = &'a Subscription>) -> Duration {
-    match subscriptions.into_iter().all(|it| it.is_distant()) {
-        true => DISTANT_SWEEP,
-        false => LINGER,
+fn check_interval<'a>(watches: impl IntoIterator<Item = &'a Watch>) -> Duration {
+    match watches.into_iter().all(|it| it.watcher.is_far_back()) {
+        true => FAR_BACK_CHECK_INTERVAL,
+        false => CHECK_INTERVAL,
     }
 }
 
@@ -165,21 +188,22 @@ fn deletions(id: i64) -> Option<WatchOptions> {
     Some(options.with_filters([WatchFilterType::NoPut]))
 }
 
-fn dispatch(response: &WatchResponse, subscriptions: &mut Subscriptions) -> Result<(), Error> {
+fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<(), Error> {
     let id = response.watch_id();
     match (response.created(), response.canceled()) {
         // A refusal does not say which watch it is for.
         (true, true) => return Err(Error::WatchError(response.cancel_reason().to_owned())),
         // It fell behind, and the history that it needs was compacted.
-        (false, true) => drop(subscriptions.remove(&id)),
+        (false, true) => drop(watches.remove(&id)),
         (true, false) => {
-            if let (Some(watch), Some(header)) = (subscriptions.get_mut(&id), response.header()) {
-                watch.confirm(header.revision());
+            let confirm = watches.get_mut(&id).and_then(|it| it.confirm.take());
+            if let Some((confirm, header)) = confirm.zip(response.header()) {
+                _ = confirm.send(header.revision());
             }
         }
         (false, false) => {
-            if let Some(watch) = subscriptions.get_mut(&id) {
-                watch.deleted(response.events());
+            if let Some(watch) = watches.get_mut(&id) {
+                watch.watcher.deleted(response.events());
             }
         }
     }

@@ -78,8 +78,8 @@ pub(crate) async fn etcdctl_lock_is_shown_and_can_be_evicted(
     let [holder] = &status.holders[..] else {
         panic!("{status:?}");
     };
-    let (seat, _) = holder.id.split_once('@').context("the id has a token")?;
-    assert_eq!(key, format!("/{}/a%2Fb/{seat}", cx.namespace()));
+    let (suffix, _) = holder.id.split_once('@').context("the id has a token")?;
+    assert_eq!(key, format!("/{}/a%2Fb/{suffix}", cx.namespace()));
     assert_eq!((holder.mode, &holder.label), (Mode::Exclusive, &None));
     assert!(holder.time_left.is_some());
 

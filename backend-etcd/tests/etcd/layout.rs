@@ -36,8 +36,8 @@ pub(crate) async fn a_claim_is_one_leased_key(cx: Context, testbed: Arc<Testbed>
         panic!("{stored:?}");
     };
     let id = &cx.client().await?.status("50%/é").await?.holders[0].id;
-    let seat = stored.key_str()?.strip_prefix(&prefix(&cx, "50%25%2Fé"));
-    assert_eq!(seat.map(str::len), Some(32), "{stored:?}");
+    let suffix = stored.key_str()?.strip_prefix(&prefix(&cx, "50%25%2Fé"));
+    assert_eq!(suffix.map(str::len), Some(32), "{stored:?}");
     assert_eq!(stored.create_revision(), outer.token().get());
     assert_ne!(stored.lease(), 0);
     let since = &serde_json::from_slice::<Value>(stored.value())?["since"];

@@ -1,10 +1,10 @@
-//! Lets claims use the keys of earlier claims.
+//! Lets claims reuse the keys of earlier claims.
 //!
 //! etcd keeps a deleted key in its index until history is compacted, and every read of a lock steps
 //! over those. With a new key for each claim, a lock in heavy use would get slower and slower.
 //!
-//! A seat is the last part of a key. It passes to another claim only when its key is known to be
-//! deleted and every request on it was answered, so no late request can meet the newcomer.
+//! A suffix is the last part of a key. It passes to another claim only when its key is known to be
+//! deleted and every request on it was answered, so no late request can touch that other claim.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -16,29 +16,27 @@ use uuid::Uuid;
 
 use crate::lease::SLACK;
 
-/// Names are hashed to rows of free seats, so that each lock keeps meeting the same few.
-const ROWS: u64 = 256;
-const SEATS_PER_ROW: usize = 32;
+/// Names are hashed to buckets of free suffixes, so that each lock keeps using the same few.
+const BUCKETS: u64 = 256;
+const MAX_FREE_PER_BUCKET: usize = 32;
 
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(crate) type Seat = Uuid;
-
-/// The seats of one store and its watchdog.
+/// The suffixes of one store and its watchdog.
 #[derive(Default)]
-pub(crate) struct Seats(Mutex<State>);
+pub(crate) struct Suffixes(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     taken: HashMap<ClaimId, Taken>,
-    /// By row, and by process id in case the process forks.
-    free: HashMap<(u64, u32), Vec<Seat>>,
+    /// By bucket, and by process id in case the process forks.
+    free: HashMap<(u64, u32), Vec<Uuid>>,
     hasher: RandomState,
-    swept_at: Option<Instant>,
+    pruned_at: Option<Instant>,
 }
 
 struct Taken {
-    seat: Seat,
+    suffix: Uuid,
     token: Option<i64>,
     unanswered: u32,
     /// Two requests were under way together, and may have run in either order.
@@ -51,22 +49,22 @@ struct Taken {
 pub(crate) enum Found {
     Nothing,
     Token(i64),
-    NoNews,
+    Unchanged,
 }
 
-impl Seats {
-    /// Call before each request on a claim. Gives its seat, and the token it was last seen with.
-    pub(crate) fn before_request(&self, claim: &Claim) -> (Seat, Option<i64>) {
+impl Suffixes {
+    /// Call before each request on a claim. Gives its suffix, and the token it was last seen with.
+    pub(crate) fn before_request(&self, claim: &Claim) -> (Uuid, Option<i64>) {
         let now = Instant::now();
         let mut state = self.0.lock();
         if !state.taken.contains_key(&claim.id()) {
-            state.seat(claim, now);
+            state.assign(claim, now);
         }
-        let taken = state.taken.get_mut(&claim.id()).expect("it has a seat");
+        let taken = state.taken.get_mut(&claim.id()).expect("it has a suffix");
         taken.in_doubt |= taken.unanswered > 0;
         taken.unanswered += 1;
         taken.forget_at = now + 2 * (claim.granted_lease() + SLACK);
-        (taken.seat, taken.token)
+        (taken.suffix, taken.token)
     }
 
     /// Call once that request is answered.
@@ -77,15 +75,15 @@ impl Seats {
         };
         taken.unanswered = taken.unanswered.saturating_sub(1);
         match found {
-            Found::NoNews => {}
+            Found::Unchanged => {}
             Found::Token(token) => taken.token = Some(token),
             Found::Nothing if taken.in_doubt => taken.token = None,
             Found::Nothing => {
-                let seat = taken.seat;
+                let suffix = taken.suffix;
                 state.taken.remove(&claim.id());
-                let row = state.row(claim);
-                if row.len() < SEATS_PER_ROW {
-                    row.push(seat);
+                let bucket = state.bucket(claim);
+                if bucket.len() < MAX_FREE_PER_BUCKET {
+                    bucket.push(suffix);
                 }
             }
         }
@@ -93,14 +91,14 @@ impl Seats {
 }
 
 impl State {
-    fn seat(&mut self, claim: &Claim, now: Instant) {
-        if self.swept_at.is_none_or(|at| now - at > SWEEP_EVERY) {
+    fn assign(&mut self, claim: &Claim, now: Instant) {
+        if self.pruned_at.is_none_or(|at| now - at > PRUNE_INTERVAL) {
             self.taken.retain(|_, taken| taken.forget_at > now);
             self.taken.shrink_to(2 * self.taken.len());
-            self.swept_at = Some(now);
+            self.pruned_at = Some(now);
         }
         let taken = Taken {
-            seat: self.row(claim).pop().unwrap_or_else(Seat::new_v4),
+            suffix: self.bucket(claim).pop().unwrap_or_else(Uuid::new_v4),
             token: None,
             unanswered: 0,
             in_doubt: false,
@@ -109,8 +107,8 @@ impl State {
         self.taken.insert(claim.id(), taken);
     }
 
-    fn row(&mut self, claim: &Claim) -> &mut Vec<Seat> {
-        let row = self.hasher.hash_one(claim.name()) % ROWS;
-        self.free.entry((row, std::process::id())).or_default()
+    fn bucket(&mut self, claim: &Claim) -> &mut Vec<Uuid> {
+        let bucket = self.hasher.hash_one(claim.name()) % BUCKETS;
+        self.free.entry((bucket, std::process::id())).or_default()
     }
 }

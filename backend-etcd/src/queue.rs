@@ -11,24 +11,24 @@ use distlock_core::{Mode, Token};
 use crate::layout::{Entry, Snapshot};
 
 /// A shorter queue is cheap to read again, and a fresh snapshot saves a request at the hand-off.
-const LONG_LINE: usize = 32;
+const LONG_QUEUE: usize = 32;
 
-/// Each blocker is a comparison, of which a batched transaction has room for few.
+/// Each blocker takes one comparison, and a request in a batch has room for only a few.
 const MAX_BLOCKERS: usize = 8;
 
-/// Only a newer snapshot lets deletions be forgotten, so this many call for one.
+/// Deletions are kept until the next snapshot. With more than this, the next acquire reads one.
 const MAX_DELETIONS: usize = 4096;
 
-/// A claim's place in the queue.
+/// A claim in the queue.
 #[derive(Clone, Debug)]
-pub(crate) struct Spot {
+pub(crate) struct KnownClaim {
     pub(crate) key: Vec<u8>,
     pub(crate) token: i64,
     mode: Mode,
     id: Option<ClaimId>,
 }
 
-impl From<&Entry> for Spot {
+impl From<&Entry> for KnownClaim {
     fn from(entry: &Entry) -> Self {
         Self {
             key: entry.key.clone(),
@@ -40,16 +40,16 @@ impl From<&Entry> for Spot {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Line {
+pub(crate) struct KnownQueue {
     /// In arrival order: every claim up to `read_at`, then this client's own later ones.
-    spots: VecDeque<Spot>,
+    claims: VecDeque<KnownClaim>,
     /// The revision of the newest snapshot.
     read_at: i64,
-    /// When keys were last deleted after `read_at`, for replies that the watch has overtaken.
+    /// When keys were last deleted after `read_at`, since a deletion can arrive before an older reply.
     deletions: HashMap<Vec<u8>, i64>,
 }
 
-impl Line {
+impl KnownQueue {
     pub(crate) fn read_at(&self) -> i64 {
         self.read_at
     }
@@ -59,31 +59,31 @@ impl Line {
     }
 
     /// Returns the claims that turn out to be gone.
-    pub(crate) fn learn(&mut self, snapshot: &Snapshot) -> Vec<ClaimId> {
+    pub(crate) fn apply(&mut self, snapshot: &Snapshot) -> Vec<ClaimId> {
         if snapshot.revision <= self.read_at {
             return Vec::new();
         }
         self.read_at = snapshot.revision;
         self.deletions.retain(|_, at| *at > snapshot.revision);
         let later = self
-            .spots
-            .partition_point(|spot| spot.token <= snapshot.revision);
-        let later = self.spots.split_off(later);
-        let live = (snapshot.entries.iter().map(Spot::from))
-            .filter(|spot| !self.deletions.contains_key(&spot.key));
-        let before = std::mem::replace(&mut self.spots, live.chain(later).collect());
-        let gone = before.iter().filter(|spot| !self.has(spot.token));
-        gone.filter_map(|spot| spot.id).collect()
+            .claims
+            .partition_point(|known| known.token <= snapshot.revision);
+        let later = self.claims.split_off(later);
+        let live = (snapshot.entries.iter().map(KnownClaim::from))
+            .filter(|known| !self.deletions.contains_key(&known.key));
+        let before = std::mem::replace(&mut self.claims, live.chain(later).collect());
+        let gone = before.iter().filter(|known| !self.has(known.token));
+        gone.filter_map(|known| known.id).collect()
     }
 
     /// Adds a claim of this client's that joined without reading the queue.
-    pub(crate) fn join(&mut self, spot: Spot) {
-        let deleted = self.deletions.get(&spot.key) > Some(&spot.token);
-        if spot.token > self.read_at
+    pub(crate) fn add(&mut self, known: KnownClaim) {
+        let deleted = self.deletions.get(&known.key) > Some(&known.token);
+        if known.token > self.read_at
             && !deleted
-            && let Err(index) = self.find(spot.token)
+            && let Err(index) = self.find(known.token)
         {
-            self.spots.insert(index, spot);
+            self.claims.insert(index, known);
         }
     }
 
@@ -93,42 +93,43 @@ impl Line {
             return None;
         }
         self.deletions.insert(key.to_owned(), revision);
-        let is_deleted = |spot: &Spot| spot.key == key && spot.token < revision;
-        let index = self.spots.iter().position(is_deleted)?;
-        self.spots.remove(index)?.id
+        let is_deleted = |known: &KnownClaim| known.key == key && known.token < revision;
+        let index = self.claims.iter().position(is_deleted)?;
+        self.claims.remove(index)?.id
     }
 
     /// The claims that no known claim keeps waiting. Unknown ones may be ahead of the newest.
     pub(crate) fn front(&self) -> impl Iterator<Item = (ClaimId, Wake)> {
-        let count = holders(self.spots.iter().map(|spot| spot.mode));
-        self.spots.iter().take(count).filter_map(|spot| {
-            let wake = if spot.token <= self.read_at {
-                Wake::Granted(Token::new(spot.token))
+        let count = holders(self.claims.iter().map(|known| known.mode));
+        self.claims.iter().take(count).filter_map(|known| {
+            let wake = if known.token <= self.read_at {
+                Wake::Granted(Token::new(known.token))
             } else {
                 Wake::Recheck
             };
-            Some((spot.id?, wake))
+            Some((known.id?, wake))
         })
     }
 
     /// A few claims that keep this one waiting for as long as they are all there, if checking on
     /// them is better than reading the queue.
-    pub(crate) fn blockers(&self, token: Option<i64>, mode: Mode) -> Option<Vec<Spot>> {
-        if self.spots.len() < LONG_LINE || self.deletions.len() > MAX_DELETIONS {
+    pub(crate) fn blockers(&self, token: Option<i64>, mode: Mode) -> Option<Vec<KnownClaim>> {
+        if self.claims.len() < LONG_QUEUE || self.deletions.len() > MAX_DELETIONS {
             return None;
         }
         let (Ok(index) | Err(index)) = self.find(token.unwrap_or(i64::MAX));
         // The nearest are the last to go.
-        let ahead = self.spots.range(..index).rev();
+        let ahead = self.claims.range(..index).rev();
         let capacity = mode.capacity();
         if capacity <= MAX_BLOCKERS.min(ahead.len()) {
             return Some(ahead.take(capacity).cloned().collect());
         }
-        let mut rivals = ahead.filter(|spot| spot.mode != mode);
-        rivals.next().map(|rival| vec![rival.clone()])
+        let mut conflicting = ahead.filter(|known| known.mode != mode);
+        conflicting.next().map(|known| vec![known.clone()])
     }
 
     fn find(&self, token: i64) -> Result<usize, usize> {
-        self.spots.binary_search_by_key(&token, |spot| spot.token)
+        self.claims
+            .binary_search_by_key(&token, |known| known.token)
     }
 }
