@@ -184,7 +184,7 @@ impl Attempt<'_> {
         Ok(Acquired::Queued(place.woken_by(wakeup)))
     }
 
-    /// Creates a claim that does not queue only where it holds, so that it never delays another.
+    /// A claim that does not queue is created only if it would hold, so that it never delays another.
     async fn create(&self, lease: Lease, room_before: Option<i64>) -> Result<TxnOp> {
         let own = &self.own;
         if !own.claim.queues() {

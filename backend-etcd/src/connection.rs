@@ -99,7 +99,11 @@ impl EtcdDialer {
         let addresses = Vec::from_iter(addresses);
         let connect = |&address| async move {
             let opened = channel::open(&host.endpoint, address, tls, options.clone());
-            let outcome = async { confirm_majority(opened.await?).await }.await;
+            let outcome = match opened.await {
+                // A login is confirmed by a majority too.
+                Ok(client) if credentials.user().is_none() => confirm_majority(client).await,
+                outcome => outcome,
+            };
             tracing::debug!(%address, error = outcome.as_ref().err().map(display), "dialled etcd");
             outcome.map_err(|error| explain_early_close(error, tls.is_some()))
         };

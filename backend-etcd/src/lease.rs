@@ -103,9 +103,9 @@ impl LeaseStatus {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lifetime {
     length: Duration,
-    /// What it gets while its client is busy.
+    /// A lease with less left than this has its successor granted in the background.
     usual: Duration,
-    /// What it takes rather than wait for a grant.
+    /// A lease with less left than this is not used: the request waits for a new one.
     least: Duration,
 }
 

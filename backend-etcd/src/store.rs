@@ -280,6 +280,10 @@ impl DistLock for EtcdStore {
     }
 
     async fn ping(&self, name: &Name) -> Result<()> {
+        if self.connection.current().is_none() {
+            // A dial ends with a round trip of its own.
+            return self.connection.connect().await.map(drop);
+        }
         let key = &self.layout.prefix(name);
         self.exchange(|connection| async move { watch::probe(&connection.client, key).await })
             .await

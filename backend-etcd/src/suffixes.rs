@@ -28,14 +28,14 @@ pub(crate) struct Suffixes(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    taken: HashMap<ClaimId, Taken>,
+    assigned: HashMap<ClaimId, Assigned>,
     /// By bucket, and by process id in case the process forks.
     free: HashMap<(u64, u32), Vec<Uuid>>,
     hasher: RandomState,
     pruned_at: Option<Instant>,
 }
 
-struct Taken {
+struct Assigned {
     suffix: Uuid,
     token: Option<i64>,
     unanswered: u32,
@@ -57,30 +57,33 @@ impl Suffixes {
     pub(crate) fn before_request(&self, claim: &Claim) -> (Uuid, Option<i64>) {
         let now = Instant::now();
         let mut state = self.0.lock();
-        if !state.taken.contains_key(&claim.id()) {
+        if !state.assigned.contains_key(&claim.id()) {
             state.assign(claim, now);
         }
-        let taken = state.taken.get_mut(&claim.id()).expect("it has a suffix");
-        taken.in_doubt |= taken.unanswered > 0;
-        taken.unanswered += 1;
-        taken.forget_at = now + 2 * (claim.granted_lease() + SLACK);
-        (taken.suffix, taken.token)
+        let assigned = state
+            .assigned
+            .get_mut(&claim.id())
+            .expect("it has a suffix");
+        assigned.in_doubt |= assigned.unanswered > 0;
+        assigned.unanswered += 1;
+        assigned.forget_at = now + 2 * (claim.granted_lease() + SLACK);
+        (assigned.suffix, assigned.token)
     }
 
     /// Call once that request is answered.
     pub(crate) fn after_answer(&self, claim: &Claim, found: Found) {
         let mut state = self.0.lock();
-        let Some(taken) = state.taken.get_mut(&claim.id()) else {
+        let Some(assigned) = state.assigned.get_mut(&claim.id()) else {
             return;
         };
-        taken.unanswered = taken.unanswered.saturating_sub(1);
+        assigned.unanswered = assigned.unanswered.saturating_sub(1);
         match found {
             Found::Unchanged => {}
-            Found::Token(token) => taken.token = Some(token),
-            Found::Nothing if taken.in_doubt => taken.token = None,
+            Found::Token(token) => assigned.token = Some(token),
+            Found::Nothing if assigned.in_doubt => assigned.token = None,
             Found::Nothing => {
-                let suffix = taken.suffix;
-                state.taken.remove(&claim.id());
+                let suffix = assigned.suffix;
+                state.assigned.remove(&claim.id());
                 let bucket = state.bucket(claim);
                 if bucket.len() < MAX_FREE_PER_BUCKET {
                     bucket.push(suffix);
@@ -93,18 +96,18 @@ impl Suffixes {
 impl State {
     fn assign(&mut self, claim: &Claim, now: Instant) {
         if self.pruned_at.is_none_or(|at| now - at > PRUNE_INTERVAL) {
-            self.taken.retain(|_, taken| taken.forget_at > now);
-            self.taken.shrink_to(2 * self.taken.len());
+            self.assigned.retain(|_, assigned| assigned.forget_at > now);
+            self.assigned.shrink_to(2 * self.assigned.len());
             self.pruned_at = Some(now);
         }
-        let taken = Taken {
+        let assigned = Assigned {
             suffix: self.bucket(claim).pop().unwrap_or_else(Uuid::new_v4),
             token: None,
             unanswered: 0,
             in_doubt: false,
             forget_at: now,
         };
-        self.taken.insert(claim.id(), taken);
+        self.assigned.insert(claim.id(), assigned);
     }
 
     fn bucket(&mut self, claim: &Claim) -> &mut Vec<Uuid> {

@@ -21,7 +21,9 @@ pub(crate) async fn a_renewal_never_moves_a_key_to_an_earlier_lease(
 ) -> Result<()> {
     // Each store goes on using its first lease of this length for minutes.
     let early = cx.store().await?;
-    let late = early.for_watchdog(&Handle::current()).context("a store for the watchdog")?;
+    let late = early
+        .for_watchdog(&Handle::current())
+        .context("a store for the watchdog")?;
     let claim = claim("job", Mode::Exclusive, 100 * LONG_LEASE)?;
     let token = grant(&*early, &claim).await?.token;
     let lease = async || anyhow::Ok(keys_under(&testbed, &prefix(&cx, "job")).await?[0].lease());
@@ -100,7 +102,9 @@ pub(crate) async fn the_keys_on_one_lease_are_capped(
     testbed: Arc<Testbed>,
 ) -> Result<()> {
     let store = cx.store().await?;
-    let watchdog = store.for_watchdog(&Handle::current()).context("a store for the watchdog")?;
+    let watchdog = store
+        .for_watchdog(&Handle::current())
+        .context("a store for the watchdog")?;
     let assert_capped = async || {
         let mut counts = BTreeMap::new();
         for key in keys_under(&testbed, &format!("/{}/", cx.namespace())).await? {
