@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use distlock_core::backend::{Carrier, Priority, async_trait};
 use distlock_core::{ErrorKind, Result};
-use etcd_client::{GetOptions, KvClient, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{Client, GetOptions, Txn, TxnOp, TxnOpResponse};
 use futures_util::future::join_all;
 
-use crate::error::{bad_reply, from_driver, is_missing_right};
+use crate::error::{bad_reply, is_missing_right};
 use crate::layout::Snapshot;
+use crate::login::LoggedInClient;
 
 /// etcd allows 128 operations on any path into a transaction. A request takes two at the top, which
 /// leaves 16 for what is nested in it.
@@ -34,7 +35,7 @@ pub(crate) struct Reply {
     pub(crate) snapshot: Option<Arc<Snapshot>>,
 }
 
-pub(crate) struct Transactions(pub(crate) KvClient);
+pub(crate) struct Transactions(pub(crate) Arc<LoggedInClient>);
 
 #[derive(Clone, Copy)]
 enum Step<'a> {
@@ -115,10 +116,14 @@ impl Transactions {
             Step::Write(write) if write.may_create => Some(TxnOp::delete(write.key.clone(), None)),
             _ => None,
         });
-        let txn = Txn::new()
-            .and_then(Vec::from_iter(ops))
-            .or_else(Vec::from_iter(rights));
-        let response = self.0.clone().txn(txn).await.map_err(from_driver)?;
+        let send = |etcd: &Client| {
+            let txn = Txn::new()
+                .and_then(Vec::from_iter(ops.clone()))
+                .or_else(Vec::from_iter(rights.clone()));
+            let mut kv = etcd.kv_client().max_decoding_message_size(usize::MAX);
+            async move { kv.txn(txn).await }
+        };
+        let response = self.0.call(send).await?;
         Ok(response.op_responses())
     }
 }

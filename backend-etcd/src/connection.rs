@@ -1,7 +1,6 @@
-//! A connection to one member that can serve: how it is dialled, and how it stays logged in.
+//! A connection to one member that can serve, and how it is dialled.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use distlock_core::backend::{
     Batcher, Credentials, Dialer, ManagedConnection, TlsOptions, async_trait,
@@ -18,14 +17,12 @@ use crate::error::{
     bad_reply, explain_early_close, from_driver, is_expired_login, is_missing_right, needs_new_dial,
 };
 use crate::layout::Snapshot;
+use crate::login::LoggedInClient;
 use crate::members::RoundRobin;
 use crate::watch::WatchStream;
 
 /// Transactions under way at once: one can be written to disk while the next gathers.
 const LANES: usize = 2;
-
-/// For one exchange. Each change to etcd's accounts ends every JWT, and changes come in bursts.
-const MAX_LOGINS: usize = 10;
 
 /// Where the settings of a connection come from.
 #[derive(Clone)]
@@ -147,15 +144,15 @@ async fn confirm_majority(mut client: Client) -> Result<Client> {
     }
 }
 
-/// Runs `work`, and runs it again if it was turned away for a login or a certificate that is out of
-/// date. So a caller is denied only after a new dial, which reads both afresh.
+/// Runs `work`, and once more on a new connection if it [needs one](needs_new_dial). So a caller is
+/// denied only after the password and the certificates were read afresh.
 pub(crate) async fn exchange<T, F: Future<Output = Result<T>>>(
     managed: &ManagedConnection<EtcdDialer>,
     work: impl Fn(Arc<Connection>) -> F,
 ) -> Result<T> {
     let work = &work;
     let first_try = managed.exchange(|connection| async move {
-        match with_login(connection.clone(), work).await {
+        match work(connection.clone()).await {
             Err(error) if needs_new_dial(&error) => {
                 managed.discard(&connection);
                 Ok(None)
@@ -165,56 +162,27 @@ pub(crate) async fn exchange<T, F: Future<Output = Result<T>>>(
     });
     match first_try.await? {
         Some(answer) => Ok(answer),
-        None => (managed.exchange(|connection| with_login(connection, work))).await,
-    }
-}
-
-/// Logs in again on the same connection, which keeps its watches and needs no new one to be accepted.
-async fn with_login<T, F: Future<Output = Result<T>>>(
-    connection: Arc<Connection>,
-    work: impl Fn(Arc<Connection>) -> F,
-) -> Result<T> {
-    let mut logins = 0;
-    loop {
-        let start = Instant::now();
-        match work(connection.clone()).await {
-            Err(error) if is_expired_login(&error) && logins < MAX_LOGINS => logins += 1,
-            outcome => return outcome,
-        }
-        connection.log_in_unless_tried_since(start).await?;
+        None => managed.exchange(work).await,
     }
 }
 
 /// Dropping it ends its tasks and watches.
 pub(crate) struct Connection {
-    pub(crate) client: Client,
+    pub(crate) client: Arc<LoggedInClient>,
     pub(crate) watches: WatchStream,
     batcher: Batcher<Transactions>,
     tasks: Mutex<JoinSet<()>>,
-    /// When it ended, and how.
-    last_login: tokio::sync::Mutex<(Instant, Result<()>)>,
 }
 
 impl Connection {
-    fn new(client: Client) -> Self {
-        let kv = client.kv_client().max_decoding_message_size(usize::MAX);
+    fn new(driver: Client) -> Self {
+        let client = Arc::new(LoggedInClient::new(driver));
         Self {
             tasks: Mutex::default(),
             watches: WatchStream::new(client.clone()),
-            batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
-            last_login: (Instant::now(), Ok(())).into(),
+            batcher: Batcher::new(Transactions(client.clone()), LANES, MAX_BATCH),
             client,
         }
-    }
-
-    /// Requests that fail together share one login, or its refusal: etcd hashes each password slowly.
-    async fn log_in_unless_tried_since(&self, time: Instant) -> Result<()> {
-        let mut last_login = self.last_login.lock().await;
-        if last_login.0 <= time {
-            let outcome = self.client.refresh_token().await.map_err(from_driver);
-            *last_login = (Instant::now(), outcome);
-        }
-        last_login.1.clone()
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {

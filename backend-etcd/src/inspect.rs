@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use distlock_core::backend::{Page, Released};
 use distlock_core::{ClaimStatus, Error, LockStatus, Name, Result, Token};
-use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
+use etcd_client::{Client, Compare, CompareOp, GetOptions, Txn, TxnOp};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use crate::connection::Connection;
-use crate::error::from_driver;
 use crate::layout::{Entry, Layout, Snapshot};
 use crate::lease::LeaseStatus;
 
@@ -93,10 +92,12 @@ pub(crate) async fn list(
     // etcd has no empty key.
     let start = first.max(cursor).max(vec![0]);
     let options = GetOptions::new().with_range(end).with_keys_only();
-    let page = (connection.client.kv_client())
-        .get(start, Some(options.with_limit(KEYS_PER_PAGE)))
-        .await
-        .map_err(from_driver)?;
+    let read = |etcd: &Client| {
+        let (mut kv, start) = (etcd.kv_client(), start.clone());
+        let options = options.clone().with_limit(KEYS_PER_PAGE);
+        async move { kv.get(start, Some(options)).await }
+    };
+    let page = connection.client.call(read).await?;
 
     let mut found: Vec<(Name, bool)> = Vec::new();
     for stored in page.kvs() {
@@ -129,9 +130,13 @@ pub(crate) async fn list(
 
 async fn has_leased_key(connection: &Connection, prefix: Vec<u8>) -> Result<bool> {
     let none_has = Compare::lease(prefix, CompareOp::Equal, 0).with_prefix();
-    let txn = Txn::new().when([none_has]);
-    let response = connection.client.kv_client().txn(txn).await;
-    Ok(!response.map_err(from_driver)?.succeeded())
+    Ok(!succeeds(connection, &Txn::new().when([none_has])).await?)
+}
+
+async fn succeeds(connection: &Connection, txn: &Txn) -> Result<bool> {
+    let client = &connection.client;
+    let response = client.call(|etcd| async move { etcd.kv_client().txn(txn.clone()).await });
+    Ok(response.await?.succeeded())
 }
 
 pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> Result<Released> {
@@ -149,8 +154,7 @@ pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> R
     let txn = Txn::new()
         .when([unchanged])
         .and_then([TxnOp::delete(entry.key.clone(), None)]);
-    let response = connection.client.kv_client().txn(txn).await;
-    Ok(match response.map_err(from_driver)?.succeeded() {
+    Ok(match succeeds(connection, &txn).await? {
         true => Released::Removed,
         false => Released::Gone,
     })

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use distlock_core::Result;
 use distlock_core::backend::{Claim, ClaimId};
-use etcd_client::{LeaseClient, LeaseGrantOptions};
+use etcd_client::LeaseGrantOptions;
 use parking_lot::Mutex;
 
 use crate::connection::Connection;
-use crate::error::from_driver;
+use crate::login::LoggedInClient;
 
 /// The shortest lease that etcd grants with its default election timeout.
 pub(crate) const LEAST_LEASE: Duration = Duration::from_secs(2);
@@ -54,9 +54,16 @@ pub(crate) async fn grant_for_ticket(
     let age = i32::try_from(age.as_millis().div_ceil(AGE_UNIT.as_millis())).unwrap_or(i32::MAX);
     let id = FIRST_TICKET_ID + (i64::from(age) << RANDOM_BITS) + fastrand::i64(0..1 << RANDOM_BITS);
     let seconds = length.as_millis().div_ceil(1000) as i64;
-    let mut client = connection.client.lease_client();
-    let granted = client.grant(seconds, Some(LeaseGrantOptions::new().with_id(id)));
-    granted.await.map(|_| id).map_err(from_driver)
+    grant(&connection.client, id, seconds).await.map(|_| id)
+}
+
+/// Returns the seconds that etcd gave, which may be more. With an id of 0, etcd chooses one.
+pub(crate) async fn grant(client: &LoggedInClient, id: i64, seconds: i64) -> Result<i64> {
+    let granted = client.call(|etcd| async move {
+        let options = LeaseGrantOptions::new().with_id(id);
+        etcd.lease_client().grant(seconds, Some(options)).await
+    });
+    Ok(granted.await?.ttl())
 }
 
 /// What etcd says of a lease.
@@ -70,8 +77,9 @@ pub(crate) struct LeaseStatus {
 
 impl LeaseStatus {
     pub(crate) async fn read(connection: &Connection, id: i64) -> Result<Self> {
-        let mut client = connection.client.lease_client();
-        let answer = client.time_to_live(id, None).await.map_err(from_driver)?;
+        let answer = (connection.client)
+            .call(|etcd| async move { etcd.lease_client().time_to_live(id, None).await })
+            .await?;
         let seconds = |count: i64| Duration::from_secs(count.try_into().unwrap_or(0));
         let greatest_age = (id >= FIRST_TICKET_ID && answer.granted_ttl() > 0).then(|| {
             let at_grant = AGE_UNIT * ((id - FIRST_TICKET_ID) >> RANDOM_BITS) as u32;
@@ -203,11 +211,7 @@ impl Leases {
         let _granting = cache.granting.lock().await;
         match cache.reserve(claim, lifetime.least, start) {
             Some((lease, _)) => Ok(lease),
-            None => {
-                cache
-                    .grant(connection.client.lease_client(), Some(claim))
-                    .await
-            }
+            None => cache.grant(&connection.client, Some(claim)).await,
         }
     }
 
@@ -226,9 +230,9 @@ impl Leases {
         let Ok(granting) = cache.granting.clone().try_lock_owned() else {
             return;
         };
-        let client = connection.client.lease_client();
+        let client = connection.client.clone();
         connection.spawn(async move {
-            if let Err(error) = cache.grant(client, None).await {
+            if let Err(error) = cache.grant(&client, None).await {
                 tracing::debug!(%error, "could not get an etcd lease ahead of need");
             }
             drop(granting);
@@ -275,13 +279,9 @@ impl LeaseCache {
         })
     }
 
-    async fn grant(&self, mut client: LeaseClient, first: Option<ClaimId>) -> Result<Lease> {
+    async fn grant(&self, client: &LoggedInClient, first: Option<ClaimId>) -> Result<Lease> {
         let lease = Lease::ending_in(self.ttl);
-        let options = LeaseGrantOptions::new().with_id(lease.id);
-        client
-            .grant(self.ttl.as_secs() as i64, Some(options))
-            .await
-            .map_err(from_driver)?;
+        grant(client, lease.id, self.ttl.as_secs() as i64).await?;
         let claims = HashSet::from_iter(first);
         *self.newest.lock() = Some(Newest { lease, claims });
         Ok(lease)

@@ -11,6 +11,7 @@ mod error;
 mod inspect;
 mod layout;
 mod lease;
+mod login;
 mod members;
 mod options;
 mod queue;

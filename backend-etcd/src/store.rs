@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 use crate::acquire::Attempt;
 use crate::batch::Write;
 use crate::connection::{self, Connection, EtcdDialer, Settings};
-use crate::error::{bad_reply, is_expired_login};
+use crate::error::bad_reply;
 use crate::layout::Layout;
 use crate::lease::{LEAST_LEASE, Leases, Lifetime, SLACK};
 use crate::options::Options;
@@ -109,7 +109,7 @@ impl EtcdStore {
     ) -> Result<T> {
         connection::exchange(&self.connection, |connection| {
             work(connection).inspect_err(|error| {
-                if error.kind() == ErrorKind::Unavailable && !is_expired_login(error) {
+                if error.kind() == ErrorKind::Unavailable {
                     self.leases.forget();
                 }
             })

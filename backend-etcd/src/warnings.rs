@@ -3,13 +3,13 @@
 use distlock_core::{ErrorKind, Result};
 
 use crate::connection::Connection;
-use crate::error::from_driver;
-use crate::lease::LEAST_LEASE;
+use crate::lease::{self, LEAST_LEASE};
 
 pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {
-    let mut client = connection.client.clone();
+    let client = &connection.client;
     let mut warnings = Vec::new();
-    match client.status().await.map_err(from_driver) {
+    let status = client.call(|etcd| async move { etcd.maintenance_client().status().await });
+    match status.await {
         Ok(status) => {
             warnings.extend(version_warning(status.version()));
             let alarms = status.errors().iter();
@@ -20,11 +20,7 @@ pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {
         }
         Err(error) => return Err(error),
     }
-    let shortest = client
-        .lease_grant(1, None)
-        .await
-        .map_err(from_driver)?
-        .ttl();
+    let shortest = lease::grant(client, 0, 1).await?;
     if shortest > LEAST_LEASE.as_secs() as i64 {
         warnings.push(format!(
             "etcd's election timeout makes every lease last at least {shortest} s, so a dead holder \

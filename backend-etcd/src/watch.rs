@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use etcd_client::{Client, Error, Event, GetOptions, WatchFilterType, WatchOptions, WatchResponse};
+use distlock_core::{Error, Result};
+use etcd_client::{Event, GetOptions, WatchFilterType, WatchOptions, WatchResponse};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
@@ -13,7 +15,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use crate::error::{from_driver, is_expired_login};
+use crate::error::from_driver;
+use crate::login::LoggedInClient;
 
 /// How long a watch outlasts its waiters, so that a lock in demand is not watched anew each time.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
@@ -66,7 +69,7 @@ impl Watch {
 const FIRST_ID: i64 = 0;
 
 pub(crate) struct WatchStream {
-    client: Client,
+    client: Arc<LoggedInClient>,
     stream: Mutex<Option<StreamTask>>,
 }
 
@@ -78,7 +81,7 @@ struct StreamTask {
 type WatchesById = HashMap<i64, Watch>;
 
 impl WatchStream {
-    pub(crate) fn new(client: Client) -> Self {
+    pub(crate) fn new(client: Arc<LoggedInClient>) -> Self {
         Self {
             client,
             stream: Mutex::default(),
@@ -104,33 +107,35 @@ impl WatchStream {
     }
 }
 
-async fn run(client: Client, first: Watch, mut additions: UnboundedReceiver<Watch>) {
+async fn run(client: Arc<LoggedInClient>, first: Watch, mut additions: UnboundedReceiver<Watch>) {
     let mut watches = WatchesById::from([(FIRST_ID, first)]);
     if let Err(error) = serve(client, &mut watches, &mut additions).await {
-        tracing::debug!(%error, "an etcd watch stream ended");
+        tracing::debug!("an etcd watch stream ended: {error:#}");
     }
     // Before the watches are dropped, so that their waiters get a new stream.
     additions.close();
 }
 
 async fn serve(
-    client: Client,
+    client: Arc<LoggedInClient>,
     watches: &mut WatchesById,
     additions: &mut UnboundedReceiver<Watch>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let mut last_id = FIRST_ID;
     let prefix = watches[&last_id].prefix.clone();
-    let mut watch_client = client.watch_client().max_decoding_message_size(usize::MAX);
-    let mut stream = watch_client
-        .watch(prefix.clone(), deletions(last_id))
-        .await?;
+    let first_key = &prefix[..];
+    let open = client.call(|etcd| async move {
+        let mut watch_client = etcd.watch_client().max_decoding_message_size(usize::MAX);
+        watch_client.watch(first_key, deletions(FIRST_ID)).await
+    });
+    let mut stream = open.await?;
     let mut probes = FuturesUnordered::new();
     let mut check = pin!(sleep(check_interval(watches.values())));
     let mut silent_checks = 0;
     while !watches.is_empty() && silent_checks <= MAX_SILENT_CHECKS {
         tokio::select! {
             response = stream.message() => {
-                let Some(response) = response? else { break };
+                let Some(response) = response.map_err(from_driver)? else { break };
                 silent_checks = 0;
                 dispatch(&response, watches)?;
             }
@@ -140,7 +145,7 @@ async fn serve(
                 let check_at = check.deadline().min(Instant::now() + check_interval([&watch]));
                 check.as_mut().reset(check_at);
                 watches.insert(last_id, watch);
-                stream.watch(prefix, deletions(last_id)).await?;
+                stream.watch(prefix, deletions(last_id)).await.map_err(from_driver)?;
             }
             Some(answered) = probes.next() => {
                 if answered {
@@ -150,10 +155,10 @@ async fn serve(
             () = &mut check => {
                 let idle = watches.extract_if(|_, watch| watch.watcher.is_idle());
                 for id in Vec::from_iter(idle.map(|(id, _)| id)) {
-                    stream.cancel(id).await?;
+                    stream.cancel(id).await.map_err(from_driver)?;
                 }
                 if silent_checks > 0 {
-                    probes.push(probe(&client, &prefix).map(is_answer));
+                    probes.push(probe(&client, &prefix).map(|answer| answer.is_ok()));
                 }
                 silent_checks += 1;
                 check.as_mut().reset(Instant::now() + check_interval(watches.values()));
@@ -172,15 +177,12 @@ fn check_interval<'a>(watches: impl IntoIterator<Item = &'a Watch>) -> Duration 
 
 /// A read that the member answers by itself. A watch stream's own progress request would do for
 /// one, but etcd's gRPC proxy does not answer it, and old releases of the proxy crash on it.
-pub(crate) async fn probe(client: &Client, key: &[u8]) -> distlock_core::Result<()> {
-    let local = GetOptions::new().with_serializable().with_count_only();
-    let answer = client.kv_client().get(key, Some(local)).await;
-    answer.map(drop).map_err(from_driver)
-}
-
-/// Confirmed watches outlast the login that they were made with, so its expiry does not count.
-fn is_answer(outcome: distlock_core::Result<()>) -> bool {
-    outcome.err().is_none_or(|error| is_expired_login(&error))
+pub(crate) async fn probe(client: &LoggedInClient, key: &[u8]) -> Result<()> {
+    let read = client.call(|etcd| async move {
+        let local = GetOptions::new().with_serializable().with_count_only();
+        etcd.kv_client().get(key, Some(local)).await
+    });
+    read.await.map(drop)
 }
 
 fn deletions(id: i64) -> Option<WatchOptions> {
@@ -188,11 +190,11 @@ fn deletions(id: i64) -> Option<WatchOptions> {
     Some(options.with_filters([WatchFilterType::NoPut]))
 }
 
-fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<(), Error> {
+fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<()> {
     let id = response.watch_id();
     match (response.created(), response.canceled()) {
         // A refusal does not say which watch it is for.
-        (true, true) => return Err(Error::WatchError(response.cancel_reason().to_owned())),
+        (true, true) => return Err(Error::unavailable(response.cancel_reason())),
         // It fell behind, and the history that it needs was compacted.
         (false, true) => drop(watches.remove(&id)),
         (true, false) => {
