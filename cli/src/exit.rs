@@ -1,6 +1,5 @@
 //! Exit statuses, and the failures that lead to them.
 
-use std::error::Error as _;
 use std::io;
 
 use distlock::ErrorKind;
@@ -43,6 +42,13 @@ impl Failure {
         }
     }
 
+    pub(crate) fn silent(status: u8) -> Self {
+        Self {
+            status,
+            message: None,
+        }
+    }
+
     pub(crate) fn report(self) -> u8 {
         if let Some(message) = self.message {
             say(&message);
@@ -59,15 +65,7 @@ impl From<distlock::Error> for Failure {
             ErrorKind::Invalid | ErrorKind::Unsupported => USAGE,
             _ => UNAVAILABLE,
         };
-        let mut message = error.to_string();
-        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-            let cause = cause.to_string();
-            // Drivers often repeat their source in their own message.
-            if !message.contains(&cause) {
-                message = format!("{message}: {cause}");
-            }
-        }
-        Self::new(status, message)
+        Self::new(status, format!("{error:#}"))
     }
 }
 
@@ -75,10 +73,7 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             // As in `distlock list | head`.
-            io::ErrorKind::BrokenPipe => Self {
-                status: by_signal(Signal::SIGPIPE as i32),
-                message: None,
-            },
+            io::ErrorKind::BrokenPipe => Self::silent(by_signal(Signal::SIGPIPE as i32)),
             _ => Self::new(SYSTEM, error.to_string()),
         }
     }
