@@ -1,11 +1,12 @@
 //! How long a session lasts on these servers, at least and at most.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use distlock_core::backend::ManagedConnection;
 use distlock_core::{ErrorKind, Limits, Result};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, SessionDialer};
 use crate::error::{found, is_refusal, translate};
 use crate::options::Options;
 
@@ -22,7 +23,8 @@ const UNSENT: Duration = Duration::from_millis(1 << 32);
 /// How long one server may take to open the first session, before the next is tried.
 const HANDSHAKE: Duration = Duration::from_secs(2);
 
-const PROBES: usize = 5;
+/// A busy server can miss the deadlines of so short a session, so for this long another is opened.
+const RETRY_FOR: Duration = Duration::from_secs(2);
 
 /// What the servers told a first session.
 #[derive(Clone, Copy, Debug)]
@@ -33,31 +35,35 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
-    /// Also finds out whether the address, the chroot and the login are good.
-    pub(crate) async fn probe(options: &Arc<Options>) -> Result<Self> {
-        // A busy server can miss the deadlines of so short a session.
-        for _ in 1..PROBES {
-            match Self::probe_once(options).await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => {}
-                outcome => return outcome,
-            }
-        }
-        Self::probe_once(options).await
-    }
-
-    async fn probe_once(options: &Arc<Options>) -> Result<Self> {
+    /// Opens the shortest session that the servers grant, and returns its connection too. This also
+    /// finds out whether the address, the chroot and the login are good.
+    pub(crate) async fn measure(options: &Arc<Options>) -> Result<(Self, Arc<Connection>)> {
         let connector = options
             .connector(SHORTEST_SESSION + UNSENT)
             .with_connection_timeout(HANDSHAKE);
-        let connection = Connection::open(connector, options.clone(), Duration::ZERO).await;
-        let connection = connection.map_err(translate)?;
-        connection.close_on_drop();
-        let client = &connection.client;
-        if !options.chroot.is_empty() {
-            // Servers accept any digest login: a wrong one shows only where an ACL needs it.
-            found(client.get_data(&options.chroot).await)?;
+        let began = Instant::now();
+        loop {
+            let dialer = SessionDialer::new(options.clone(), connector.clone(), Duration::ZERO);
+            let managed = ManagedConnection::new(dialer, options.login.clone());
+            managed.connect().await?.end_session_on_drop();
+            let read = managed.exchange(|connection| async {
+                Ok((Self::read(&connection, &options.chroot).await?, connection))
+            });
+            match read.await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && began.elapsed() < RETRY_FOR => {}
+                outcome => return outcome,
+            }
         }
-        let ensemble = match client.get_config().await {
+    }
+
+    async fn read(connection: &Connection, chroot: &str) -> Result<Self> {
+        let client = &connection.client;
+        if !chroot.is_empty() {
+            // Servers accept any digest login: a wrong one shows only where an ACL needs it.
+            found(connection.ask(client.get_data(chroot)).await)?;
+        }
+        let ensemble = match connection.ask(client.get_config()).await {
             Ok((members, _)) => !members.is_empty(),
             Err(error) if is_refusal(&error) => true,
             Err(error) => return Err(translate(error)),

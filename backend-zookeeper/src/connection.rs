@@ -1,92 +1,55 @@
-//! One TCP connection to a server.
-//!
-//! Left alone, the driver reconnects at a pace of its own and cannot be told to give up a silent
-//! link. So its task runs under ours, which ends with the connection, and
-//! [`Session`](crate::session::Session) resumes on a new one.
+//! One TCP connection to a server, and the dialer that opens or resumes a session on it.
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::Poll;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use distlock_core::backend::Batcher;
+use distlock_core::backend::{Batcher, Credentials, Dialer, async_trait};
+use distlock_core::{Error, Result};
 use parking_lot::Mutex;
-use spawns_core::{Spawn, Task};
-use tokio::sync::watch;
-use zookeeper_client::{Client, Connector, Error as ZkError};
+use zookeeper_client::{Client, Connector, Error as ZkError, SessionInfo};
 
-use crate::error::{ZkResult, is_refusal};
+use crate::batch::{Write, Writer, Written};
+use crate::diagnosis::{diagnose, server_full};
+use crate::digest::Identity;
+use crate::driver_task::DriverTask;
+use crate::error::{ZkResult, is_refusal, translate};
 use crate::heartbeat::Heartbeat;
 use crate::options::Options;
-use crate::writer::{Write, Writer, Written};
 
-/// Dropping it leaves the session open on the servers, unless [`Connection::close_on_drop`] was called.
+/// Other clients may keep taking the room that a full server has for a moment.
+const HANDSHAKES_PER_DIAL: usize = 5;
+
+/// How long a failed dial may look for its cause. A session that waits to be resumed has claims at
+/// stake, so it is better to dial again soon.
+const DIAGNOSIS_TIME: Duration = Duration::from_secs(2);
+const DIAGNOSIS_TIME_WHEN_RESUMING: Duration = Duration::from_millis(250);
+
+/// Dropping it leaves the session open on the servers, unless [`Self::end_session_on_drop`] was called.
 pub(crate) struct Connection {
     pub(crate) client: Client,
-    writes: Batcher<Writer>,
+    pub(crate) task: DriverTask,
     pub(crate) heartbeat: Heartbeat,
-    end: End,
-    last_reply: Mutex<Instant>,
-    cut_on_drop: Mutex<Option<CutOnDrop>>,
+    pub(crate) identities: Vec<Identity>,
+    writes: Batcher<Writer>,
+    ends_session: AtomicBool,
 }
 
 impl Connection {
-    pub(crate) async fn open(
-        connector: Connector,
-        options: Arc<Options>,
-        report_delay: Duration,
-    ) -> ZkResult<Self> {
-        let servers = options.servers.resolve().await.join(",");
-        let dialed = Instant::now();
-        let catcher = TaskCatcher::default();
-        let mut connecting = pin!(connector.connect(&servers));
-        let client = poll_fn(|cx| {
-            let _scope = spawns_core::enter(&catcher);
-            connecting.as_mut().poll(cx)
-        })
-        .await?;
-        let driver = catcher.0.into_inner();
-        let driver = driver.ok_or(ZkError::UnexpectedError("the driver has no task".into()))?;
-
-        let end = End::default();
-        let mut states = client.state_watcher();
-        let driver = until_paused(driver, client.session_timeout() * 2 / 5);
-        let guard = CutOnDrop(end.clone());
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                () = guard.0.reached() => {}
-                () = driver => {}
-                _ = states.changed() => {}
-            }
-        });
-        Ok(Self {
-            writes: Writer::batcher(client.clone(), options),
-            heartbeat: Heartbeat::start(&client, dialed, report_delay),
-            client,
-            cut_on_drop: Mutex::new(Some(CutOnDrop(end.clone()))),
-            end,
-            last_reply: Mutex::new(Instant::now()),
-        })
-    }
-
     /// Awaits a request made on [`client`](Self::client).
     ///
-    /// An outcome in doubt ends the connection, so that the doubt is settled by resuming the session.
+    /// An unknown outcome closes the connection: once the session is resumed on another, the
+    /// request can no longer take effect.
     pub(crate) async fn ask<T>(&self, request: impl Future<Output = ZkResult<T>>) -> ZkResult<T> {
-        let outcome = request.await;
-        match &outcome {
-            Err(error) if !is_refusal(error) => {
-                let was_cut = self.ended_at().is_some();
-                self.cut();
-                if was_cut && matches!(error, ZkError::UnexpectedError(_)) {
-                    return Err(ZkError::ConnectionLoss);
-                }
+        match request.await {
+            // This is how the driver reports a request that its task did not live to answer.
+            Err(ZkError::UnexpectedError(_)) if !self.is_open() => Err(ZkError::ConnectionLoss),
+            Err(error) if !is_refusal(&error) => {
+                self.task.stop();
+                Err(error)
             }
-            _ => *self.last_reply.lock() = Instant::now(),
+            outcome => outcome,
         }
-        outcome
     }
 
     /// Makes a write, in one transaction with others that wait at the same moment.
@@ -96,86 +59,140 @@ impl Connection {
             .await
     }
 
+    /// A node's children. A missing node has none.
+    pub(crate) async fn children(&self, path: &str) -> Result<Vec<String>> {
+        match self.ask(self.client.list_children(path)).await {
+            Err(ZkError::NoNode) => Ok(Vec::new()),
+            listing => listing.map_err(translate),
+        }
+    }
+
     /// Waits until this server has applied all that the leader had accepted.
-    pub(crate) async fn catch_up(&self) -> ZkResult<()> {
-        // Unlike `sync`, a transaction needs a quorum. It takes its turn even if it is refused.
+    pub(crate) async fn catch_up(&self) -> Result<()> {
+        // Unlike `sync`, a transaction needs a quorum. It is ordered with the others even if refused.
         match self.write(Write::Nothing).await {
-            Err(error) if !is_refusal(&error) || error == ZkError::Throttled => Err(error),
+            Err(error) if !is_refusal(&error) || error == ZkError::Throttled => {
+                Err(translate(error))
+            }
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn silent_for(&self) -> Duration {
-        self.last_reply.lock().elapsed()
-    }
-
-    pub(crate) fn end(&self) -> End {
-        self.end.clone()
-    }
-
-    pub(crate) fn ended_at(&self) -> Option<Instant> {
-        *self.end.0.borrow()
-    }
-
-    /// Closes the socket. Requests under way fail, and the session stays.
-    pub(crate) fn cut(&self) {
-        self.end.mark();
+    pub(crate) fn is_open(&self) -> bool {
+        self.task.stopped_at().is_none()
     }
 
     /// Lets the driver close the session, which deletes its nodes, once this is dropped.
-    pub(crate) fn close_on_drop(&self) {
-        if let Some(mut guard) = self.cut_on_drop.lock().take() {
-            guard.0 = End::default();
-        }
+    pub(crate) fn end_session_on_drop(&self) {
+        self.ends_session.store(true, Relaxed);
     }
 }
 
-/// When a connection ended, if it has.
-#[derive(Clone, Default)]
-pub(crate) struct End(watch::Sender<Option<Instant>>);
-
-impl End {
-    pub(crate) async fn reached(&self) {
-        _ = self.0.subscribe().wait_for(Option::is_some).await;
-    }
-
-    fn mark(&self) {
-        self.0
-            .send_modify(|at| _ = at.get_or_insert_with(Instant::now));
-    }
-}
-
-struct CutOnDrop(End);
-
-impl Drop for CutOnDrop {
+impl Drop for Connection {
     fn drop(&mut self) {
-        self.0.mark();
-    }
-}
-
-type Driver = Pin<Box<dyn Future<Output = ()> + Send>>;
-
-/// Takes the task that the driver spawns when it has connected.
-#[derive(Default)]
-struct TaskCatcher(Mutex<Option<Driver>>);
-
-impl Spawn for TaskCatcher {
-    fn spawn(&self, task: Task) {
-        *self.0.lock() = Some(Box::into_pin(task.future));
-    }
-}
-
-/// Runs the driver, whose own timer wakes it often, until it has stood still for `limit`.
-///
-/// After such a pause the session may be about to expire, and a write through a follower would
-/// succeed without saving it. Resuming on a new connection does save it.
-fn until_paused(mut driver: Driver, limit: Duration) -> impl Future<Output = ()> {
-    let mut last_run = Instant::now();
-    poll_fn(move |cx| {
-        let now = Instant::now();
-        if now - std::mem::replace(&mut last_run, now) > limit {
-            return Poll::Ready(());
+        if !*self.ends_session.get_mut() {
+            self.task.stop();
         }
-        driver.as_mut().poll(cx)
-    })
+    }
+}
+
+/// Opens a session at its first dial, and resumes it at each later one.
+pub(crate) struct SessionDialer {
+    pub(crate) options: Arc<Options>,
+    connector: Connector,
+    report_delay: Duration,
+    latest: Mutex<Option<LatestConnection>>,
+    expired: AtomicBool,
+}
+
+struct LatestConnection {
+    session: SessionInfo,
+    session_timeout: Duration,
+    task: DriverTask,
+}
+
+impl SessionDialer {
+    /// `connector` has the session's timeout, and `report_delay` paces its [`Heartbeat`].
+    pub(crate) fn new(options: Arc<Options>, connector: Connector, report_delay: Duration) -> Self {
+        Self {
+            options,
+            connector,
+            report_delay,
+            latest: Mutex::default(),
+            expired: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether the session's nodes are gone, or about to go. Once true, it stays so.
+    pub(crate) fn is_expired(&self) -> bool {
+        // After so long no claim of the session is valid, and it expires unless it is resumed.
+        let timed_out = self.latest.lock().as_ref().is_some_and(|latest| {
+            (latest.task.stopped_at()).is_some_and(|at| at.elapsed() > latest.session_timeout)
+        });
+        self.expired.fetch_or(timed_out, Relaxed) || timed_out
+    }
+
+    async fn handshake(&self, mut connector: Connector) -> Result<(Client, DriverTask, Instant)> {
+        let mut diagnosis_time = DIAGNOSIS_TIME;
+        if let Some(latest) = &*self.latest.lock() {
+            connector = connector.with_session(latest.session.clone());
+            diagnosis_time = DIAGNOSIS_TIME_WHEN_RESUMING;
+        }
+        let servers = self.options.servers.resolve().await;
+        for _ in 0..HANDSHAKES_PER_DIAL {
+            let began = Instant::now();
+            match DriverTask::connect(connector.clone(), &servers.connect_string()).await {
+                Ok((client, task)) => return Ok((client, task, began)),
+                Err(ZkError::NoHosts) => {}
+                Err(error) => {
+                    self.expired
+                        .fetch_or(error == ZkError::SessionExpired, Relaxed);
+                    return Err(translate(error));
+                }
+            }
+            if let Some(cause) = diagnose(&servers.addresses(), diagnosis_time).await {
+                return Err(cause);
+            }
+        }
+        Err(server_full())
+    }
+}
+
+#[async_trait]
+impl Dialer for SessionDialer {
+    type Connection = Connection;
+
+    fn server(&self) -> String {
+        format!("ZooKeeper at {}", self.options.servers)
+    }
+
+    async fn dial(&self, credentials: Credentials) -> Result<Connection> {
+        let identities = self.options.identities.update(&credentials)?;
+        let connector = (identities.iter()).fold(self.connector.clone(), |connector, identity| {
+            connector.with_auth("digest", identity.expose())
+        });
+        let (client, task, began) = self.handshake(connector).await?;
+        *self.latest.lock() = Some(LatestConnection {
+            session: client.session().clone(),
+            session_timeout: client.session_timeout(),
+            task: task.clone(),
+        });
+        Ok(Connection {
+            writes: Writer::batcher(client.clone(), self.options.clone()),
+            heartbeat: Heartbeat::start(&client, began, self.report_delay),
+            client,
+            task,
+            identities,
+            ends_session: AtomicBool::new(false),
+        })
+    }
+
+    fn is_open(&self, connection: &Connection) -> bool {
+        connection.is_open()
+    }
+
+    /// [`Connection::ask`] has closed it already, if need be.
+    fn is_broken_by(&self, _: &Error) -> bool {
+        false
+    }
 }

@@ -7,18 +7,28 @@ pub(crate) type ZkResult<T> = Result<T, ZkError>;
 
 pub(crate) fn translate(error: ZkError) -> Error {
     match &error {
-        ZkError::NoAuth => {
-            Error::denied("ZooKeeper's ACLs refuse this: the login is wrong, or lacks a right")
+        ZkError::NoAuth => Error::denied(
+            "a node's ACL refuses this client; check the user and the password, \
+             and that they have the rights cdr on the chroot",
+        ),
+        ZkError::AuthFailed => {
+            Error::denied("it refused the login; check whether it requires SASL or another scheme")
         }
-        ZkError::AuthFailed => Error::denied("ZooKeeper refused the login"),
-        ZkError::InvalidAcl => Error::denied("ZooKeeper refused the ACL for new nodes"),
-        ZkError::BadArguments(why) => Error::invalid(format!("bad ZooKeeper setting: {why}")),
+        ZkError::InvalidAcl => {
+            Error::denied("it refused the ACL for new nodes; log in, or use acl=open")
+        }
+        ZkError::BadArguments(_) => Error::invalid("an address or the chroot is not valid"),
         ZkError::NoChildrenForEphemerals => {
-            Error::invalid("the lock's path leads through an ephemeral node")
+            Error::invalid("the lock's path leads through an ephemeral node; use another chroot")
         }
         ZkError::Unimplemented => Error::unsupported("ZooKeeper 3.6 or later is needed"),
-        ZkError::NoHosts => Error::unavailable("no ZooKeeper server could be reached"),
-        other => Error::unavailable(format!("ZooKeeper: {other}")),
+        ZkError::QuotaExceeded => {
+            Error::unavailable("a hard quota above the lock is used up; raise it with setquota")
+        }
+        ZkError::Throttled => Error::unavailable("it is overloaded"),
+        ZkError::Timeout => Error::unavailable("no answer came in time"),
+        ZkError::ConnectionLoss | ZkError::Custom(_) => Error::unavailable("the connection broke"),
+        _ => Error::unavailable("the request failed"),
     }
     .with_source(error)
 }

@@ -9,30 +9,37 @@ use distlock_core::{ClaimStatus, Error, LockStatus, Name, Result, Token};
 use parking_lot::Mutex;
 use zookeeper_client::{Error as ZkError, MultiReadResult, Stat};
 
+use crate::batch::Write;
 use crate::connection::Connection;
-use crate::entry::Site;
+use crate::context::Context;
 use crate::error::{ZkResult, found, is_refusal, translate};
 use crate::layout::{ClaimNode, Record, lock_name};
-use crate::writer::Write;
 
 /// Locks to a page, and reads to a request. The longest paths then stay below the limit of 1 MB.
 const PAGE: usize = 400;
 
-pub(crate) async fn inspect(site: &Site, name: Name) -> Result<LockStatus> {
-    let (_seat, connection) = site.pool.visit().await?;
-    let now_ms = catch_up(site, &connection).await?;
-    let lock = site.layout.lock(&name);
-    let children = found(connection.ask(connection.client.list_children(&lock)).await)?;
-    let locks = vec![(name, children.unwrap_or_default())];
-    Ok(describe(site, &connection, locks, now_ms).await?.remove(0))
+pub(crate) async fn inspect(
+    context: &Context,
+    connection: &Connection,
+    name: Name,
+) -> Result<LockStatus> {
+    let now_ms = catch_up(context, connection).await?;
+    let children = connection.children(&context.layout.lock(&name)).await?;
+    let locks = vec![(name, children)];
+    Ok(describe(context, connection, locks, now_ms)
+        .await?
+        .remove(0))
 }
 
-pub(crate) async fn evict(site: &Site, name: &Name, claim_id: &str) -> Result<Released> {
-    let (_seat, connection) = site.pool.visit().await?;
-    connection.catch_up().await.map_err(translate)?;
-    let lock = site.layout.lock(name);
-    let children = found(connection.ask(connection.client.list_children(&lock)).await)?;
-    let children = children.unwrap_or_default();
+pub(crate) async fn evict(
+    context: &Context,
+    connection: &Connection,
+    name: &Name,
+    claim_id: &str,
+) -> Result<Released> {
+    connection.catch_up().await?;
+    let lock = context.layout.lock(name);
+    let children = connection.children(&lock).await?;
     let queue = ClaimNode::queue(&children);
     let Some(node) = queue.iter().find(|node| node.id == claim_id) else {
         return Ok(Released::Gone);
@@ -54,7 +61,8 @@ impl Lister {
     /// A cursor is `<number of the page>/<last name shown>`.
     pub(crate) async fn page(
         &self,
-        site: &Site,
+        context: &Context,
+        connection: &Connection,
         prefix: &str,
         cursor: Option<&str>,
     ) -> Result<Page> {
@@ -63,12 +71,11 @@ impl Lister {
             Some(Some((_, last))) => last,
             Some(None) => return Err(Error::invalid("this is not the cursor of a page")),
         };
-        let (_seat, connection) = site.pool.visit().await?;
-        let now_ms = catch_up(site, &connection).await?;
+        let now_ms = catch_up(context, connection).await?;
         let kept = (self.rest.lock()).take_if(|(next, _)| Some(next.as_str()) == cursor);
         let mut names = match kept {
             Some((_, names)) => names,
-            None => names_after(site, &connection, prefix, after).await?,
+            None => names_after(context, connection, prefix, after).await?,
         };
         let page: Vec<_> = names.drain(..names.len().min(PAGE)).collect();
         let next = (page.last().filter(|_| !names.is_empty()))
@@ -76,7 +83,7 @@ impl Lister {
 
         let mut reader = connection.client.new_multi_reader();
         for name in &page {
-            (reader.add_get_children(&site.layout.lock(name))).map_err(translate)?;
+            (reader.add_get_children(&context.layout.lock(name))).map_err(translate)?;
         }
         let listings = connection.ask(reader.commit()).await.map_err(translate)?;
         // The others have gone, or are nodes that this account may not read.
@@ -84,7 +91,7 @@ impl Lister {
             MultiReadResult::Children { children } => Some((name, children)),
             _ => None,
         });
-        let mut locks = describe(site, &connection, locks.collect(), now_ms).await?;
+        let mut locks = describe(context, connection, locks.collect(), now_ms).await?;
         locks.retain(|lock| !lock.is_free());
         if let Some(next) = &next {
             *self.rest.lock() = Some((next.clone(), names));
@@ -94,14 +101,13 @@ impl Lister {
 }
 
 async fn names_after(
-    site: &Site,
+    context: &Context,
     connection: &Connection,
     prefix: &str,
     after: &str,
 ) -> Result<VecDeque<Name>> {
-    let children = connection.client.list_children(site.layout.base());
-    let children = found(connection.ask(children).await)?;
-    let mut names: Vec<_> = (children.iter().flatten())
+    let children = connection.children(context.layout.base()).await?;
+    let mut names: Vec<_> = (children.iter())
         .filter_map(|child| lock_name(child))
         .filter(|name| name.starts_with(prefix) && name.as_str() > after)
         .collect();
@@ -110,8 +116,11 @@ async fn names_after(
 }
 
 /// Brings the server up to date, and returns the leader's time if this account may write.
-async fn catch_up(site: &Site, connection: &Connection) -> Result<Option<i64>> {
-    match connection.write(Write::Stamp(site.layout.scratch())).await {
+async fn catch_up(context: &Context, connection: &Connection) -> Result<Option<i64>> {
+    match connection
+        .write(Write::Stamp(context.layout.scratch()))
+        .await
+    {
         Ok(written) => Ok(Some(written.time_ms)),
         Err(error) if is_refusal(&error) => Ok(None),
         Err(error) => Err(translate(error)),
@@ -120,7 +129,7 @@ async fn catch_up(site: &Site, connection: &Connection) -> Result<Option<i64>> {
 
 /// Reads the claims among each lock's children.
 async fn describe(
-    site: &Site,
+    context: &Context,
     connection: &Connection,
     locks: Vec<(Name, Vec<String>)>,
     now_ms: Option<i64>,
@@ -128,7 +137,7 @@ async fn describe(
     let mut paths = Vec::new();
     let mut queues = Vec::new();
     for (name, children) in &locks {
-        let (lock, queue) = (site.layout.lock(name), ClaimNode::queue(children));
+        let (lock, queue) = (context.layout.lock(name), ClaimNode::queue(children));
         queue.iter().try_for_each(ClaimNode::check_version)?;
         paths.extend(queue.iter().map(|node| format!("{lock}/{}", node.name)));
         queues.push((name, queue));
@@ -141,7 +150,9 @@ async fn describe(
         let claims = (queue.iter().zip(contents.by_ref())).filter_map(|(node, content)| {
             let unread = ClaimStatus::new(node.id, node.mode);
             match content {
-                MultiReadResult::Data { data, stat } => Some(filled(unread, &data, &stat, now_ms)),
+                MultiReadResult::Data { data, stat } => {
+                    Some(with_details(unread, &data, &stat, now_ms))
+                }
                 MultiReadResult::Error {
                     err: ZkError::NoNode,
                 } => None,
@@ -165,7 +176,12 @@ async fn read(connection: &Connection, paths: &[String]) -> ZkResult<Vec<MultiRe
     Ok(contents)
 }
 
-fn filled(mut status: ClaimStatus, data: &[u8], stat: &Stat, now_ms: Option<i64>) -> ClaimStatus {
+fn with_details(
+    mut status: ClaimStatus,
+    data: &[u8],
+    stat: &Stat,
+    now_ms: Option<i64>,
+) -> ClaimStatus {
     let since = |then: i64| {
         Some(Duration::from_millis(
             (now_ms? - then).try_into().unwrap_or(0),

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use distlock_core::backend::StoreUrl;
+use distlock_core::backend::{Login, StoreUrl};
 use distlock_core::{Error, Result};
 use zookeeper_client::{Acl, Acls, Client, Connector};
 
-use crate::servers::Servers;
-
-const DEFAULT_PORT: u16 = 2181;
+use crate::digest::{Identities, incomplete_login};
+use crate::servers::{DEFAULT_PORT, Servers};
 
 /// How to reach the servers, and how to make nodes there.
 pub(crate) struct Options {
@@ -18,6 +17,8 @@ pub(crate) struct Options {
     /// Empty, or a path such as `/a/b`.
     pub(crate) chroot: String,
     pub(crate) acls: Vec<Acl>,
+    pub(crate) login: Login,
+    pub(crate) identities: Identities,
 }
 
 impl Options {
@@ -28,7 +29,7 @@ impl Options {
                 url.scheme()
             )));
         }
-        url.allow_options(&["acl"])?;
+        url.allow_options(&["acl", Login::PASSWORD_FILE])?;
         let endpoints = url.endpoints()?;
         let servers: Vec<_> = endpoints
             .iter()
@@ -40,22 +41,20 @@ impl Options {
                 )
             })
             .collect();
-        let login = match (endpoints[0].user(), endpoints[0].password()) {
-            (Some(user), Some(password)) => Some(format!("{user}:{password}")),
-            (None, None) => None,
-            _ => return Err(Error::invalid("a digest login needs a user and a password")),
-        };
-        let acls = match (url.option::<String>("acl")?.as_deref(), &login) {
-            (Some("open"), _) | (None, None) => Acls::anyone_all(),
-            (Some("creator") | None, Some(_)) => Acls::creator_all(),
-            (Some("creator"), None) => return Err(Error::invalid("acl=creator needs a login")),
+        let login = url.login()?;
+        if login.user().is_some() != login.has_password() && !login.has_callback() {
+            return Err(incomplete_login());
+        }
+        let acl = url.option::<String>("acl")?;
+        let acls = match (acl.as_deref(), login.has_password()) {
+            (Some("open"), _) | (None, false) => Acls::anyone_all(),
+            (Some("creator") | None, true) => Acls::creator_all(),
+            (Some("creator"), false) => return Err(Error::invalid("acl=creator needs a login")),
             (Some(_), _) => return Err(Error::invalid("the option acl is open or creator")),
         };
-        let connector = login.iter().fold(Client::connector(), |connector, login| {
-            connector.with_auth("digest", login.as_bytes())
-        });
-        let chroot = endpoints[0].path();
-        Self::new(connector, Servers::Hosts(servers), &chroot, acls)
+        let (servers, chroot) = (Servers::Hosts(servers), endpoints[0].path());
+        let options = Self::new(Client::connector(), servers, &chroot, acls)?;
+        Ok(Self { login, ..options })
     }
 
     pub(crate) fn from_cluster(
@@ -99,6 +98,8 @@ impl Options {
                 path => format!("/{path}"),
             },
             acls: acls.to_vec(),
+            login: Login::default(),
+            identities: Identities::default(),
         })
     }
 

@@ -1,12 +1,14 @@
 //! The servers to try, and the addresses behind their names.
 
-use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
+use std::{fmt, io};
 
 use futures_util::future::join_all;
 use tokio::net::lookup_host;
 use tokio::time::timeout;
+
+pub(crate) const DEFAULT_PORT: u16 = 2181;
 
 /// A name that takes longer is left to the driver, so that it does not hold up the other servers.
 const LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
@@ -22,22 +24,52 @@ pub(crate) enum Servers {
 impl Servers {
     /// What to give the driver. Of a name's addresses, it would try only the first that accepts a
     /// TCP connection, as a server does even when it has no quorum.
-    pub(crate) async fn resolve(&self) -> Vec<String> {
-        match self {
+    pub(crate) async fn resolve(&self) -> Resolved {
+        Resolved(match self {
             Self::Hosts(hosts) => addresses(hosts, lookup_host).await,
             Self::ConnectString(list) => list.split(',').map(str::to_owned).collect(),
-        }
+        })
     }
 
     pub(crate) async fn are_several(&self) -> bool {
         // One server may have an address of each family.
-        let addresses = self.resolve().await;
+        let Resolved(addresses) = self.resolve().await;
         let ipv6 = addresses.iter().filter(|it| it.starts_with('[')).count();
         let listed = match self {
             Self::Hosts(hosts) => hosts.len(),
             Self::ConnectString(_) => addresses.len(),
         };
         listed.max(ipv6).max(addresses.len() - ipv6) > 1
+    }
+}
+
+impl fmt::Display for Servers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hosts(hosts) => f.write_str(&hosts.join(",")),
+            Self::ConnectString(list) => f.write_str(list),
+        }
+    }
+}
+
+/// The servers for one dial, each as `[protocol://]host[:port]`.
+pub(crate) struct Resolved(Vec<String>);
+
+impl Resolved {
+    pub(crate) fn connect_string(&self) -> String {
+        self.0.join(",")
+    }
+
+    /// Each is `host:port`.
+    pub(crate) fn addresses(&self) -> Vec<String> {
+        let address = |server: &String| {
+            let host = server.split_once("://").map_or(&**server, |(_, it)| it);
+            match host.contains(':') && !host.ends_with(']') {
+                true => host.to_owned(),
+                false => format!("{host}:{DEFAULT_PORT}"),
+            }
+        };
+        self.0.iter().map(address).collect()
     }
 }
 

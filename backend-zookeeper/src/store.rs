@@ -12,16 +12,15 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use zookeeper_client::{Acls, Connector};
 
-use crate::bounds::Bounds;
 use crate::claims::Claims;
-use crate::entry::Site;
+use crate::connection::Connection;
+use crate::context::Context;
 use crate::inspect::{Lister, evict, inspect};
 use crate::layout::Layout;
 use crate::options::Options;
 use crate::pool::Pool;
-use crate::vacancies::Vacancies;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
+use crate::released_locks::ReleasedLocks;
+use crate::warnings::warnings;
 
 /// Locks in ZooKeeper 3.6 or later, which Curator's `InterProcessMutex` can share.
 ///
@@ -33,12 +32,14 @@ pub struct ZooKeeperStore {
     claims: Arc<Claims>,
     lister: Arc<Lister>,
     scope: Scope,
-    /// The thread winds up when this is dropped.
+    /// The thread stops when this is dropped.
     _alive: oneshot::Sender<()>,
 }
 
 impl ZooKeeperStore {
     /// Connects to `zookeeper://[user:password@]host[:port][,host[:port]...][/chroot]`.
+    ///
+    /// A [credentials callback](StoreUrl::with_credentials) runs on the store's thread.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
         Self::start(Options::from_url(url)?, url.scope().clone()).await
     }
@@ -60,12 +61,12 @@ impl ZooKeeperStore {
         let layout = Layout::new(&options.chroot, &scope);
         let (alive, dropped) = oneshot::channel();
         let (report, started) = oneshot::channel();
-        let thread = move || match Builder::new_current_thread().enable_time().build() {
+        let thread = move || match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime.block_on(async {
                 let opened = open(options, layout).await;
                 _ = report.send(opened.clone().map(|claims| (Handle::current(), claims)));
                 if let Ok(claims) = opened {
-                    claims.keep_house(dropped).await;
+                    claims.sweep_until(dropped).await;
                 }
             }),
             Err(error) => _ = report.send(Err(no_thread(error))),
@@ -92,28 +93,42 @@ impl ZooKeeperStore {
         task.await.map_err(no_thread)?
     }
 
+    /// Like [`run`](Self::run), for a request that makes no claim and so can use any session.
+    async fn exchange<T, F>(
+        &self,
+        request: impl FnOnce(Arc<Claims>, Arc<Connection>) -> F + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.run(|claims| async move {
+            let work = |connection| request(claims.clone(), connection);
+            claims.context.pool.exchange(work).await
+        })
+        .await
+    }
+
     fn wake(&self, claim: &Claim) -> impl Future<Output = Wake> + use<> {
         let (claims, id) = (self.claims.clone(), claim.id());
-        let (mut ring, rung) = oneshot::channel();
+        let (mut sender, woken) = oneshot::channel();
         self.runtime.spawn(async move {
             tokio::select! {
-                wake = claims.wait(id) => { _ = ring.send(wake); }
-                () = ring.closed() => {}
+                wake = claims.wait(id) => { _ = sender.send(wake); }
+                () = sender.closed() => {}
             }
         });
-        async { rung.await.unwrap_or(Wake::Recheck) }
+        async { woken.await.unwrap_or(Wake::Recheck) }
     }
 }
 
 async fn open(options: Options, layout: Layout) -> Result<Arc<Claims>> {
     let options = Arc::new(options);
-    let bounds = tokio::time::timeout(CONNECT_TIMEOUT, Bounds::probe(&options))
-        .await
-        .map_err(|_| Error::unavailable("no ZooKeeper server answered"))??;
-    Ok(Arc::new(Claims::new(Site {
+    Ok(Arc::new(Claims::new(Context {
+        pool: Pool::open(options.clone()).await?,
+        options,
         layout,
-        pool: Pool::new(options, bounds),
-        vacancies: Vacancies::default(),
+        released_locks: ReleasedLocks::default(),
     })))
 }
 
@@ -156,59 +171,61 @@ impl DistLock for ZooKeeperStore {
     }
 
     fn limits(&self) -> Limits {
-        self.claims.site.pool.bounds.limits()
+        self.claims.context.pool.bounds.limits()
     }
 
     fn token_base(&self) -> i64 {
         self.scope.token_base()
     }
 
+    async fn ping(&self, _name: &Name) -> Result<()> {
+        self.run(|claims| async move { claims.context.pool.ping().await })
+            .await
+    }
+
     fn reconnect(&self) {
-        self.claims.site.pool.hang_up();
+        // On the store's thread, so that no request starts on a connection while it is given up.
+        let claims = self.claims.clone();
+        self.runtime
+            .spawn(async move { claims.context.pool.reconnect() });
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
         let name = name.clone();
-        self.run(|claims| async move { inspect(&claims.site, name).await })
-            .await
+        self.exchange(|claims, connection| async move {
+            inspect(&claims.context, &connection, name).await
+        })
+        .await
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         let (prefix, cursor) = (prefix.to_owned(), cursor.map(str::to_owned));
         let lister = self.lister.clone();
-        self.run(
-            |claims| async move { lister.page(&claims.site, &prefix, cursor.as_deref()).await },
-        )
+        self.exchange(|claims, connection| async move {
+            lister
+                .page(&claims.context, &connection, &prefix, cursor.as_deref())
+                .await
+        })
         .await
     }
 
     async fn evict(&self, name: &Name, claim_id: &str) -> Result<Released> {
         let (name, claim_id) = (name.clone(), claim_id.to_owned());
-        self.run(|claims| async move { evict(&claims.site, &name, &claim_id).await })
-            .await
+        self.exchange(|claims, connection| async move {
+            evict(&claims.context, &connection, &name, &claim_id).await
+        })
+        .await
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {
-        let several = self
-            .run(|claims| async move { Ok(claims.site.pool.options.servers.are_several().await) });
-        let warning = match (self.claims.site.pool.bounds.ensemble, several.await?) {
-            (true, false) => Some(
-                "The URL names one address for an ensemble: unless it leads to every server, \
-                 held locks are lost when that one fails.",
-            ),
-            (false, true) => Some(
-                "The URL names several servers, but one of them runs standalone: \
-                 servers that are not one ensemble can each grant the same lock.",
-            ),
-            _ => None,
-        };
-        Ok(warning.into_iter().map(str::to_owned).collect())
+        self.run(|claims| async move { Ok(warnings(&claims.context).await) })
+            .await
     }
 }
 
 impl fmt::Debug for ZooKeeperStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let options = &self.claims.site.pool.options;
+        let options = &self.claims.context.options;
         f.debug_struct("ZooKeeperStore")
             .field("servers", &options.servers)
             .field("chroot", &options.chroot)

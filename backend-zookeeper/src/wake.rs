@@ -59,12 +59,12 @@ impl Watches {
     }
 
     /// Whether all that the claim waits for were still there at the connection's latest reply.
-    pub(crate) fn are_quiet(&self) -> bool {
+    pub(crate) fn are_pending(&self) -> bool {
         !self.0.is_empty() && !self.0.iter().any(|(_, watch)| has_fired(watch))
     }
 
-    /// Ends once they are no longer quiet.
-    pub(crate) fn alarm(&self) -> impl Future<Output = ()> + use<> {
+    /// Ends once one of them fires.
+    pub(crate) fn fired(&self) -> impl Future<Output = ()> + use<> {
         let watches: Vec<_> = self.0.iter().map(|(_, watch)| watch.clone()).collect();
         async {
             if !watches.is_empty() {
@@ -75,7 +75,7 @@ impl Watches {
 }
 
 fn has_fired(watch: &Watch) -> bool {
-    // Unconstrained, or a task that has used up its turn would see nothing.
+    // Unconstrained, or a task that has used up its tokio budget would see nothing.
     tokio::task::unconstrained(watch.clone())
         .now_or_never()
         .is_some()
@@ -87,12 +87,12 @@ async fn watch(connection: &Connection, path: &str) -> Result<Option<Watch>> {
     let Some((_, watcher)) = found(connection.ask(request).await)? else {
         return Ok(None);
     };
-    let end = connection.end();
+    let task = connection.task.clone();
     let watch = async move {
-        // The end comes first, and is never put off: a watcher panics if polled after its driver has gone.
+        // In this order, because a watcher panics if it is polled after the driver has stopped.
         tokio::select! {
             biased;
-            () = tokio::task::unconstrained(end.reached()) => {}
+            () = tokio::task::unconstrained(task.stopped()) => {}
             _ = watcher.changed() => {}
         }
     };

@@ -58,12 +58,10 @@ impl Store {
             Self::Redis => Testbed::new(Setup::Redis),
             Self::Etcd => Testbed::new(Setup::Etcd),
             Self::Mysql => Testbed::new(Setup::Mysql),
-            // The testbed's server is set to start and tidy up quickly. This undoes that.
-            Self::Zookeeper => Testbed::new(Setup::Zookeeper).with_args([
-                "-XX:TieredStopAtLevel=4",
-                "-Xmx2g",
-                "-Dznode.container.checkIntervalMs=60000",
-            ]),
+            // The testbed's server is set to start quickly. This undoes that.
+            Self::Zookeeper => {
+                Testbed::new(Setup::Zookeeper).with_args(["-XX:TieredStopAtLevel=4", "-Xmx2g"])
+            }
             Self::Sqlite => return Ok(Deployment::Directory(TempDir::new()?)),
         }))
     }

@@ -1,7 +1,9 @@
 //! The conformance suite on each set-up, and what is particular to ZooKeeper.
 
+mod connections;
 mod curator;
 mod layout;
+mod rotation;
 mod sessions;
 mod support;
 mod urls;
@@ -20,14 +22,31 @@ macro_rules! with_cases {
     };
 }
 
-/// A collector that ran between each release and the next acquire would add round trips.
+/// Keeps the cases within a server's default of 60 connections for each address.
+const CASES_AT_ONCE: u32 = 8;
+
+/// Servers with default limits, and quicker timers.
 fn testbed(setup: Setup) -> Testbed {
-    Testbed::new(setup).with_args(["-Dznode.container.checkIntervalMs=5000"])
+    Testbed::new(setup).with_args([
+        // By default a lease is at least 4 s and expires up to 2 s late, and most cases wait some out.
+        "tickTime=200",
+        // These count in ticks, and would shrink with them.
+        "maxSessionTimeout=40000",
+        "initLimit=50",
+        "syncLimit=10",
+        // Cases wait for empty containers to go, by default for a minute. A collector that ran
+        // between each release and the next acquire would add round trips.
+        "-Dznode.container.checkIntervalMs=5000",
+        "-Dznode.container.maxPerMinute=6000000",
+    ])
 }
 
 fn main() -> ExitCode {
     let single = with_cases!(
         Target::new("zookeeper", testbed(Setup::Zookeeper)),
+        connections::a_ping_reaches_the_server,
+        connections::a_waiter_has_one_connection,
+        connections::other_failures_are_not_taken_for_a_full_server,
         curator::each_side_excludes_and_wakes_the_other,
         layout::claims_are_stored_as_documented,
         layout::names_map_to_the_documented_paths,
@@ -56,12 +75,20 @@ fn main() -> ExitCode {
         sessions::validity_allows_for_a_followers_late_report,
         urls::one_address_for_an_ensemble_is_warned_of,
     );
+    let ensemble = ensemble.disturbing_case(
+        "connections::a_lost_quorum_is_named",
+        connections::a_lost_quorum_is_named,
+    );
     let digest = with_cases!(
         Target::new("zookeeper-digest", testbed(Setup::ZookeeperDigest)),
+        rotation::a_holder_keeps_its_nodes_without_the_new_password,
+        rotation::a_denied_holder_reads_its_file_again,
+        rotation::a_holder_logs_in_again_from_its_file,
+        rotation::a_holder_logs_in_again_from_its_callback,
         urls::a_login_keeps_its_nodes_to_itself,
     );
+    // The default tick, with the two settings that its cases name.
     let coarse = Testbed::new(Setup::Zookeeper).with_args([
-        "tickTime=2000",
         "maxSessionTimeout=6000",
         "-Dznode.container.checkIntervalMs=3600000",
     ]);
@@ -70,13 +97,17 @@ fn main() -> ExitCode {
         layout::only_lock_nodes_of_our_own_are_deleted,
         sessions::the_servers_bounds_are_kept,
     );
+    let coarse = coarse.disturbing_case(
+        "connections::a_full_server_is_named_and_a_connected_client_carries_on",
+        connections::a_full_server_is_named_and_a_connected_client_carries_on,
+    );
     Suite::new(|url: String| async move {
         Ok(Arc::new(ZooKeeperStore::connect(&url.parse()?).await?) as _)
     })
-    .target(single)
+    .target(single.cases_at_once(CASES_AT_ONCE))
     .target(coarse)
-    .target(digest)
-    .target(ensemble)
+    .target(digest.cases_at_once(CASES_AT_ONCE))
+    .target(ensemble.cases_at_once(CASES_AT_ONCE))
     .test("urls::bad_urls_are_refused", urls::bad_urls_are_refused)
     .run()
 }

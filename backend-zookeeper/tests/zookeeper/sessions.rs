@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use distlock_conformance::{Context, Direction, Fault};
-use distlock_core::backend::{Claim, Release, Renewal};
+use distlock_core::backend::{Claim, Release, Released, Renewal};
 use distlock_core::{DistLock, ErrorKind, Mode, Token};
 use distlock_testbed::Testbed;
 use tokio::time::{sleep, timeout};
@@ -154,15 +154,13 @@ pub(crate) async fn a_failed_release_is_finished_later(
 
     link.proxy.apply(Fault::Cut);
     link.proxy.apply(Fault::Drop(Direction::Requests));
-    assert!(
-        store
-            .release(&Release::new(left, Duration::ZERO))
-            .await
-            .is_err()
-    );
+    let release = Release::new(left, Duration::ZERO);
+    assert!(store.release(&release).await.is_err());
     link.proxy.restore();
     until_children(&zk, &lock_path(&cx, "left"), 0).await?;
     assert_eq!(children(&zk, &lock_path(&cx, "kept")).await?.len(), 1);
+    // `Gone` would tell a client whose first try could not connect that it had lost the lock.
+    assert_eq!(store.release(&release).await?, Released::Removed);
     Ok(())
 }
 

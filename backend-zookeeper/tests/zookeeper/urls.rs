@@ -31,7 +31,7 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
         ),
         (
             "zookeeper://me:hunter2@127.0.0.1:1?timeout=1",
-            "namespace, token_base, acl",
+            "namespace, token_base, acl, password_file",
         ),
         (
             "zookeeper://127.0.0.1:1/zookeeper/locks",

@@ -20,27 +20,21 @@ use crate::{Setup, words};
 const CLASS_PATH: &str = "/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar:lib/*";
 
 /// A quick start matters more to tests than top speed.
-const JVM_FLAGS: [&str; 7] = [
+const JVM_FLAGS: [&str; 5] = [
     "-Xmx512m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
-    "-Dznode.container.checkIntervalMs=250",
-    "-Dznode.container.maxPerMinute=6000000",
 ];
 
-/// Sessions expire on a tick, so a short one keeps expiry prompt.
+/// The timers of ZooKeeper's sample configuration. The admin server would take a fixed port.
 const SETTINGS: &str = "\
-tickTime=200
-initLimit=50
-syncLimit=10
-maxSessionTimeout=60000
-maxClientCnxns=0
-clientPortListenBacklog=1024
+tickTime=2000
+initLimit=10
+syncLimit=5
 admin.enableServer=false
 jmx.log4j.disable=true
-4lw.commands.whitelist=*
 ";
 
 pub(super) struct Zookeeper {
@@ -136,7 +130,7 @@ impl Zookeeper {
     }
 
     async fn mode(&self, node: usize) -> Result<String> {
-        // A server that is still starting can accept the question and never hang up.
+        // A server that is still starting can accept the question and never close the connection.
         let asking = ask(self.clients[node], "srvr");
         let status = tokio::time::timeout(Duration::from_secs(2), asking).await??;
         let mode = status.lines().find_map(|line| line.strip_prefix("Mode: "));

@@ -4,11 +4,11 @@ use distlock_core::backend::{Claim, holders};
 use distlock_core::{Error, Result, Token};
 use zookeeper_client::{Acls, CreateMode, Error as ZkError};
 
+use crate::batch::Write;
 use crate::connection::Connection;
-use crate::entry::Site;
+use crate::context::Context;
 use crate::error::{found, translate};
 use crate::layout::{ClaimNode, Record, SEQUENCE_DIGITS};
-use crate::writer::Write;
 
 /// A step is repeated only if someone else made or deleted the lock's node meanwhile.
 const MAX_STEPS: usize = 12;
@@ -33,7 +33,7 @@ impl Node {
     }
 }
 
-pub(crate) enum Joined {
+pub(crate) enum Enqueued {
     /// The lock was free, and the claim holds it.
     First(Node),
     /// The claim is last in a queue that it has yet to read.
@@ -49,16 +49,20 @@ enum Step {
     Append,
 }
 
-pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) -> Result<Joined> {
+pub(crate) async fn enqueue(
+    context: &Context,
+    connection: &Connection,
+    claim: &Claim,
+) -> Result<Enqueued> {
     let client = &connection.client;
-    let acls = Acls::new(&site.pool.options.acls);
-    let lock = site.layout.lock(claim.name());
-    let prefix = site.layout.claim_prefix(claim);
+    let acls = Acls::new(&context.options.acls);
+    let lock = context.layout.lock(claim.name());
+    let prefix = context.layout.claim_prefix(claim);
     let record = Record::encode(claim, 1, client.session_timeout());
 
-    // A claim that does not queue starts with a write, so it never reads "busy" from the past.
-    let mut step = match site.vacancies.take(claim.name()) {
-        Some(seen) if claim.queues() && (seen.crowded || !seen.own_node) => Step::Append,
+    // A claim that does not queue starts with a write, so that a lagging server cannot answer "busy".
+    let mut step = match context.released_locks.take(claim.name()) {
+        Some(seen) if claim.queues() && (seen.contended || !seen.own_node) => Step::Append,
         Some(seen) if seen.own_node => Step::ReplaceLock,
         _ => Step::CreateLock,
     };
@@ -66,13 +70,13 @@ pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) ->
     for _ in 0..MAX_STEPS {
         if step == Step::Append {
             if !claim.queues() && is_busy(connection, &lock, claim).await? {
-                return Ok(Joined::Busy);
+                return Ok(Enqueued::Busy);
             }
             let mode = CreateMode::EphemeralSequential.with_acls(acls);
             match found(connection.ask(client.create(&prefix, &record, &mode)).await)? {
                 Some((stat, sequence)) => {
                     let path = format!("{prefix}{:0SEQUENCE_DIGITS$}", sequence.into_i64());
-                    return Ok(Joined::Last(Node::new(path, stat.czxid)));
+                    return Ok(Enqueued::Last(Node::new(path, stat.czxid)));
                 }
                 None if may_create_lock => step = Step::CreateLock,
                 None => return Err(translate(ZkError::NoAuth)),
@@ -85,7 +89,7 @@ pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) ->
             record: record.clone(),
         };
         step = match connection.write(first).await {
-            Ok(written) => return Ok(Joined::First(Node::new(written.path, written.zxid))),
+            Ok(written) => return Ok(Enqueued::First(Node::new(written.path, written.zxid))),
             Err(ZkError::NodeExists | ZkError::NotEmpty | ZkError::BadVersion) => Step::Append,
             // An account may have rights on one lock alone.
             Err(ZkError::NoAuth) => {
@@ -97,7 +101,7 @@ pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) ->
                 let mode = CreateMode::Container.with_acls(acls);
                 found(
                     connection
-                        .ask(client.mkdir(site.layout.base(), &mode))
+                        .ask(client.mkdir(context.layout.base(), &mode))
                         .await,
                 )?;
                 Step::CreateLock
@@ -105,33 +109,34 @@ pub(crate) async fn join(site: &Site, connection: &Connection, claim: &Claim) ->
             Err(error) => return Err(translate(error)),
         };
     }
-    Err(Error::unavailable("the lock's node keeps coming and going"))
+    Err(Error::unavailable(
+        "other clients keep creating and deleting the lock's node",
+    ))
 }
 
 /// Asked before a node is made, because even a short-lived one would make the lock busy for others.
 async fn is_busy(connection: &Connection, lock: &str, claim: &Claim) -> Result<bool> {
-    let children = connection.ask(connection.client.list_children(lock)).await;
-    let children = found(children)?.unwrap_or_default();
+    let children = connection.children(lock).await?;
     let queue = ClaimNode::queue(&children);
     queue.iter().try_for_each(ClaimNode::check_version)?;
     let modes = queue.iter().map(|node| node.mode).chain([claim.mode()]);
     Ok(holders(modes) <= queue.len())
 }
 
-/// The node that an unanswered [`join`] made, if it made one.
+/// The node that an unanswered [`enqueue`] made, if it made one.
 pub(crate) async fn find(
-    site: &Site,
+    context: &Context,
     connection: &Connection,
     claim: &Claim,
 ) -> Result<Option<Node>> {
     // The lost request came over an earlier connection, and may have been accepted just before this one.
-    connection.catch_up().await.map_err(translate)?;
+    connection.catch_up().await?;
     let client = &connection.client;
-    let lock = site.layout.lock(claim.name());
-    let prefix = site.layout.claim_prefix(claim);
-    let children = found(connection.ask(client.list_children(&lock)).await)?;
+    let lock = context.layout.lock(claim.name());
+    let prefix = context.layout.claim_prefix(claim);
+    let children = connection.children(&lock).await?;
     let name = &prefix[lock.len() + 1..];
-    for child in children.iter().flatten().filter(|it| it.starts_with(name)) {
+    for child in children.iter().filter(|it| it.starts_with(name)) {
         let path = format!("{lock}/{child}");
         let stat = found(connection.ask(client.check_stat(&path)).await)?.flatten();
         // The same claim may have left a node in a session that has yet to expire.

@@ -1,87 +1,91 @@
 //! One of this store's claims, and what each request does to it.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{Acquired, Claim, Grant, Place, Released, Renewal, Renewed};
 use distlock_core::{ErrorKind, Result, Token};
 
+use crate::batch::Write;
 use crate::connection::Connection;
+use crate::context::Context;
+use crate::enqueue::{Enqueued, Node, enqueue, find};
 use crate::error::found;
-use crate::join::{Joined, Node, find, join};
-use crate::layout::{ClaimNode, Layout, Record, SEQUENCE_DIGITS, is_own_lock_node};
-use crate::pool::{Pool, Seat};
+use crate::layout::{ClaimNode, Record, SEQUENCE_DIGITS, is_own_lock_node};
+use crate::pool::Reservation;
+use crate::released_locks::LockInfo;
 use crate::session::Session;
-use crate::vacancies::{Sighting, Vacancies};
 use crate::wake::{Watches, blockers};
-use crate::writer::Write;
 
-/// What all of a store's claims share.
-pub(crate) struct Site {
-    pub(crate) layout: Layout,
-    pub(crate) pool: Pool,
-    pub(crate) vacancies: Vacancies,
-}
-
-pub(crate) struct Entry {
+pub(crate) struct OwnClaim {
     claim: Claim,
-    seat: Seat,
+    reservation: Reservation,
     node: Option<Node>,
     /// Whether a request to make the node went unanswered.
     in_doubt: bool,
     /// From then on the node is due for deletion, and nothing extends it.
     pub(crate) deadline: Instant,
+    /// Whether it was released before its deadline, though the node may be deleted later.
+    released_in_time: bool,
     holds: bool,
     hold_count: u32,
-    sighting: Sighting,
+    lock_info: LockInfo,
     pub(crate) watches: Watches,
 }
 
-impl Entry {
-    pub(crate) fn new(site: &Site, claim: &Claim) -> Result<Self> {
-        let path_length = site.layout.claim_prefix(claim).len() + SEQUENCE_DIGITS;
+impl OwnClaim {
+    pub(crate) async fn new(context: &Context, claim: &Claim) -> Result<Self> {
+        let path_length = context.layout.claim_prefix(claim).len() + SEQUENCE_DIGITS;
         Ok(Self {
             claim: claim.clone(),
-            seat: site.pool.seat(claim.lease(), path_length)?,
+            reservation: context.pool.reserve(claim.lease(), path_length).await?,
             node: None,
             in_doubt: false,
             deadline: Instant::now() + claim.waiting_lease(),
+            released_in_time: false,
             holds: false,
             hold_count: 1,
-            sighting: Sighting::default(),
+            lock_info: LockInfo::default(),
             watches: Watches::default(),
         })
     }
 
-    pub(crate) fn session(&self) -> &Session {
-        self.seat.session()
+    pub(crate) fn session(&self) -> Arc<Session> {
+        self.reservation.session().clone()
     }
 
     pub(crate) fn is_due(&self, now: Instant) -> bool {
-        now >= self.deadline || self.session().is_over()
+        now >= self.deadline || self.reservation.session().is_expired()
     }
 
-    /// After `Busy`, the caller [removes](Self::remove) the entry.
+    pub(crate) fn may_have_node(&self) -> bool {
+        self.node.is_some() || self.in_doubt
+    }
+
+    /// After `Busy`, the caller [removes](Self::remove) the claim.
     pub(crate) async fn acquire(
         &mut self,
-        site: &Site,
+        context: &Context,
         connection: &Connection,
     ) -> Result<Acquired> {
-        let validity = site.pool.bounds.validity(connection);
-        self.settle_doubt(site, connection).await?;
+        let validity = context.pool.bounds.validity(connection);
+        self.find_node_if_in_doubt(context, connection).await?;
         if !self.rewrite(connection).await? {
-            let joined = join(site, connection, &self.claim).await;
-            self.in_doubt = joined.is_err() && connection.ended_at().is_some();
-            match joined? {
-                Joined::First(node) => {
+            // Set first, because this may be cancelled.
+            self.in_doubt = true;
+            let enqueued = enqueue(context, connection, &self.claim).await;
+            self.in_doubt = enqueued.is_err() && !connection.is_open();
+            match enqueued? {
+                Enqueued::First(node) => {
                     (self.node, self.holds) = (Some(node), true);
-                    self.sighting.own_node = true;
+                    self.lock_info.own_node = true;
                 }
-                Joined::Last(node) => self.node = Some(node),
-                Joined::Busy => return Ok(Acquired::Busy),
+                Enqueued::Last(node) => self.node = Some(node),
+                Enqueued::Busy => return Ok(Acquired::Busy),
             }
         }
-        let Some(token) = self.survey(connection).await? else {
+        let Some(token) = self.read_queue(connection).await? else {
             return Ok(Acquired::Busy);
         };
         Ok(if self.holds {
@@ -93,35 +97,42 @@ impl Entry {
         })
     }
 
-    pub(crate) async fn renew(&mut self, site: &Site, renewal: &Renewal) -> Result<Renewed> {
+    pub(crate) async fn renew(&mut self, context: &Context, renewal: &Renewal) -> Result<Renewed> {
         let token = self.node.as_ref().map(|node| node.token);
         if token != Some(renewal.token) || self.is_due(Instant::now()) {
             return Ok(Renewed::Gone);
         }
         self.hold_count = renewal.hold_count;
-        let Some(connection) = self.session().connection().await? else {
-            return Ok(Renewed::Gone);
-        };
-        let validity = site.pool.bounds.validity(&connection);
-        Ok(match self.rewrite(&connection).await? {
-            true => Renewed::ValidFor(self.extend(renewal.claim.lease()).min(validity)),
-            false => Renewed::Gone,
-        })
+        let session = self.session();
+        let renewed = session.exchange(|connection| async move {
+            let validity = context.pool.bounds.validity(&connection);
+            Ok(match self.rewrite(&connection).await? {
+                true => Renewed::ValidFor(self.extend(renewal.claim.lease()).min(validity)),
+                false => Renewed::Gone,
+            })
+        });
+        Ok(renewed.await?.unwrap_or(Renewed::Gone))
     }
 
-    /// Deletes the node. If this fails, the entry is due, and so is removed later.
-    pub(crate) async fn remove(&mut self, site: &Site) -> Result<Released> {
+    /// Deletes the node. If this fails, the claim is due, and so is removed later.
+    pub(crate) async fn remove(&mut self, context: &Context) -> Result<Released> {
         let now = Instant::now();
-        let was_live = !self.is_due(now);
+        self.released_in_time |= !self.is_due(now);
         self.deadline = self.deadline.min(now);
         self.watches = Watches::default();
-        match self.delete_node(site).await {
-            Ok(true) if was_live => Ok(Released::Removed),
+        if !self.may_have_node() {
+            return Ok(Released::Gone);
+        }
+        let (session, claim) = (self.session(), &mut *self);
+        let deleted = session
+            .exchange(|connection| async move { claim.delete_node(context, &connection).await });
+        match deleted.await {
+            Ok(Some(true)) if self.released_in_time => Ok(Released::Removed),
             Ok(_) => Ok(Released::Gone),
             Err(error) => {
                 if error.kind() != ErrorKind::Unavailable {
                     tracing::warn!(%error, "cannot delete a claim: it will go with its session");
-                    self.seat.drain();
+                    self.reservation.drain();
                     (self.node, self.in_doubt) = (None, false);
                 }
                 Err(error)
@@ -129,14 +140,8 @@ impl Entry {
         }
     }
 
-    async fn delete_node(&mut self, site: &Site) -> Result<bool> {
-        if self.node.is_none() && !self.in_doubt {
-            return Ok(false);
-        }
-        let Some(connection) = self.session().connection().await? else {
-            return Ok(false);
-        };
-        self.settle_doubt(site, &connection).await?;
+    async fn delete_node(&mut self, context: &Context, connection: &Connection) -> Result<bool> {
+        self.find_node_if_in_doubt(context, connection).await?;
         let Some(node) = &self.node else {
             return Ok(false);
         };
@@ -145,8 +150,9 @@ impl Entry {
                 .write(Write::DeleteClaim(node.path.clone()))
                 .await,
         )?;
-        site.vacancies
-            .note(self.claim.name().clone(), self.sighting);
+        context
+            .released_locks
+            .insert(self.claim.name().clone(), self.lock_info);
         Ok(deleted.is_some())
     }
 
@@ -154,19 +160,19 @@ impl Entry {
     ///
     /// A listing that shows the claim's node shows all that came before, and those only ever leave.
     /// So a server that lags can make a claim wait longer, but never lets it in early.
-    pub(crate) async fn survey(&mut self, connection: &Connection) -> Result<Option<Token>> {
+    pub(crate) async fn read_queue(&mut self, connection: &Connection) -> Result<Option<Token>> {
         let Some(node) = &self.node else {
             return Ok(None);
         };
         let (lock, own_name) = node.split();
-        while !self.holds && !self.watches.are_quiet() {
+        while !self.holds && !self.watches.are_pending() {
             let listing = connection.ask(connection.client.get_children(lock)).await;
             let Some((children, stat)) = found(listing)? else {
                 return Ok(None);
             };
             let queue = ClaimNode::queue(&children);
-            self.sighting.own_node = is_own_lock_node(&stat);
-            self.sighting.crowded |= queue.len() > 1;
+            self.lock_info.own_node = is_own_lock_node(&stat);
+            self.lock_info.contended |= queue.len() > 1;
             let Some(place) = queue.iter().position(|node| node.name == own_name) else {
                 return Ok(None);
             };
@@ -187,9 +193,13 @@ impl Entry {
         self.holds
     }
 
-    async fn settle_doubt(&mut self, site: &Site, connection: &Connection) -> Result<()> {
+    async fn find_node_if_in_doubt(
+        &mut self,
+        context: &Context,
+        connection: &Connection,
+    ) -> Result<()> {
         if self.in_doubt {
-            self.node = find(site, connection, &self.claim).await?;
+            self.node = find(context, connection, &self.claim).await?;
             self.in_doubt = false;
         }
         Ok(())
@@ -216,7 +226,7 @@ impl Entry {
         Ok(self.node.is_some())
     }
 
-    /// Moves the deadline after a write, and passes the lease on.
+    /// Moves the deadline after a write, and returns `lease`.
     fn extend(&mut self, lease: Duration) -> Duration {
         self.deadline = self.deadline.max(Instant::now() + lease);
         lease
