@@ -43,7 +43,7 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
             .err()
             .with_context(|| format!("{url} was accepted"))?;
         assert_eq!(error.kind(), ErrorKind::Invalid, "{url}: {error}");
-        assert!(error.to_string().contains(complaint), "{url}: {error}");
+        assert!(format!("{error:#}").contains(complaint), "{url}: {error:#}");
         assert!(!format!("{error:?}").contains("hunter2"));
     }
     for cluster in [
