@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use distlock_core::backend::{LazyStore, StoreUrl};
+use distlock_core::backend::StoreUrl;
 use distlock_core::testing::TestStore;
 use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Name, Result};
 
@@ -115,13 +115,19 @@ where
 fn open_url_lazily(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
     match feature_for(url.scheme())? {
         "memory" => open_memory(&url),
-        _ => {
-            let limits =
-                distlock_core::Limits::full(std::time::Duration::from_secs(1)).with_tickets();
-            Ok(Arc::new(LazyStore::new(&url.clone(), limits, move || {
-                open_url(url.clone())
-            })))
-        }
+        #[cfg(feature = "redis")]
+        "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect_lazy(&url)?)),
+        #[cfg(feature = "mysql")]
+        "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect_lazy(&url)?)),
+        #[cfg(feature = "etcd")]
+        "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect_lazy(&url)?)),
+        #[cfg(feature = "sqlite")]
+        "sqlite" => Ok(Arc::new(distlock_sqlite::SqliteStore::connect_lazy(&url)?)),
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => Ok(Arc::new(distlock_zookeeper::ZooKeeperStore::connect_lazy(
+            &url,
+        )?)),
+        feature => Err(missing(feature, &url)),
     }
 }
 
@@ -153,11 +159,15 @@ async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
         "zookeeper" => Ok(Arc::new(
             distlock_zookeeper::ZooKeeperStore::connect(&url).await?,
         )),
-        feature => Err(Error::unsupported(format!(
-            "{}:// needs the {feature:?} feature of distlock, which this build lacks",
-            url.scheme()
-        ))),
+        feature => Err(missing(feature, &url)),
     }
+}
+
+fn missing(feature: &str, url: &StoreUrl) -> Error {
+    Error::unsupported(format!(
+        "{}:// needs the {feature:?} feature of distlock, which this build lacks",
+        url.scheme()
+    ))
 }
 
 /// Knows every store, compiled in or not. What follows a `+` is for the backend to judge.

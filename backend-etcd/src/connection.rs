@@ -19,6 +19,7 @@ use crate::error::{
 use crate::layout::Snapshot;
 use crate::login::LoggedInClient;
 use crate::members::RoundRobin;
+use crate::options::incomplete_login;
 use crate::watch::WatchStream;
 
 /// Transactions under way at once: one can be written to disk while the next gathers.
@@ -127,10 +128,7 @@ fn login_options(credentials: &Credentials) -> Result<ConnectOptions> {
     match (credentials.user(), credentials.expose_password()) {
         (Some(user), Some(password)) => Ok(ConnectOptions::new().with_user(user, password)),
         (None, None) => Ok(ConnectOptions::new()),
-        _ => Err(Error::invalid(
-            "an etcd login needs a user and a password, as in etcd://user:password@host or \
-             etcd://user@host?password_file=PATH",
-        )),
+        _ => Err(incomplete_login()),
     }
 }
 

@@ -6,6 +6,7 @@ use distlock_core::{Error, Result};
 const DEFAULT_PORT: u16 = 2379;
 const KEY_PREFIX: &str = "key_prefix";
 
+#[derive(Clone)]
 pub(crate) struct Options {
     /// Each `host:port`.
     pub(crate) endpoints: Vec<String>,
@@ -42,14 +43,25 @@ impl Options {
                 "an etcd URL has no path or fragment; use the namespace or key_prefix option",
             ));
         }
+        let login = url.login()?;
+        if login.user().is_some() != login.has_password() && !login.has_callback() {
+            return Err(incomplete_login());
+        }
         Ok(Self {
             endpoints: endpoints
                 .iter()
                 .map(|at| format!("{}:{}", at.host(), at.port().unwrap_or(DEFAULT_PORT)))
                 .collect(),
-            login: url.login()?,
+            login,
             tls,
             key_prefix: url.option(KEY_PREFIX)?.unwrap_or_default(),
         })
     }
+}
+
+pub(crate) fn incomplete_login() -> Error {
+    Error::invalid(
+        "an etcd login needs a user and a password, as in etcd://user:password@host or \
+         etcd://user@host?password_file=PATH",
+    )
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
-    Acquired, Claim, Login, ManagedConnection, Page, Priority, Release, Released, Renewal, Renewed,
-    Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, LazyStore, Login, ManagedConnection, Page, Priority, Release, Released,
+    Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
@@ -60,11 +60,20 @@ impl EtcdStore {
     ///
     /// Fails if no member can serve, or the login is refused. Cancelling it leaves nothing behind.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
-        let options = Options::from_url(url)?;
-        options.tls.iter().try_for_each(channel::check_identity)?;
+        Self::open_at(checked_options(url)?, url.scope().clone()).await
+    }
+
+    /// Like [`connect`](Self::connect), but only checks the URL now, and connects on first use.
+    pub fn connect_lazy(url: &StoreUrl) -> Result<LazyStore> {
+        let (options, scope) = (checked_options(url)?, url.scope().clone());
+        let open = move || Self::open_at(options.clone(), scope.clone());
+        Ok(LazyStore::new(url, limits(), open))
+    }
+
+    async fn open_at(options: Options, scope: Scope) -> Result<Self> {
         let dialer = EtcdDialer::new(options.endpoints, Settings::Url { tls: options.tls });
-        let layout = Layout::new(&options.key_prefix, url.scope().namespace());
-        let store = Self::new(dialer, options.login, layout, url.scope().clone());
+        let layout = Layout::new(&options.key_prefix, scope.namespace());
+        let store = Self::new(dialer, options.login, layout, scope);
         store.open().await
     }
 
@@ -154,6 +163,18 @@ async fn change(
         TxnOpResponse::Delete(deletion) => Ok(deletion.deleted() > 0),
         _ => Err(bad_reply()),
     }
+}
+
+fn checked_options(url: &StoreUrl) -> Result<Options> {
+    let options = Options::from_url(url)?;
+    options.tls.iter().try_for_each(channel::check_identity)?;
+    Ok(options)
+}
+
+fn limits() -> Limits {
+    let mut limits = Limits::full(SLACK).with_tickets();
+    limits.least_lease = LEAST_LEASE;
+    limits
 }
 
 #[async_trait]
@@ -247,9 +268,7 @@ impl DistLock for EtcdStore {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = Limits::full(SLACK).with_tickets();
-        limits.least_lease = LEAST_LEASE;
-        limits
+        limits()
     }
 
     fn token_base(&self) -> i64 {

@@ -36,6 +36,7 @@ const DRIVERS: &[&str] = &[
 ];
 
 /// It has no `Debug`, because the driver's would show the password.
+#[derive(Clone)]
 pub(crate) struct Options {
     pub(crate) driver: MySqlConnectOptions,
     pub(crate) tls: Option<TlsOptions>,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, Login, ManagedConnection, Page, Poller, Release, Released,
-    Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, ClaimId, Grant, LazyStore, Login, ManagedConnection, Page, Poller, Release,
+    Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
@@ -43,6 +43,13 @@ impl MySqlStore {
     /// Connects to a `mysql://` or `mariadb://` URL, and creates the tables if need be.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
         Self::open(Options::from_url(url)?, url.scope().clone()).await
+    }
+
+    /// Like [`connect`](Self::connect), but only checks the URL now, and connects on first use.
+    pub fn connect_lazy(url: &StoreUrl) -> Result<LazyStore> {
+        let (options, scope) = (Options::from_url(url)?, url.scope().clone());
+        let open = move || Self::open(options.clone(), scope.clone());
+        Ok(LazyStore::new(url, limits(), open))
     }
 
     /// Connects with the driver's options, and creates the tables if need be.
@@ -181,6 +188,10 @@ fn would_hold(view: &View, claim: &Claim) -> bool {
     matches!(answer, Acquired::Granted(_))
 }
 
+fn limits() -> Limits {
+    Limits::full(Duration::from_secs(1)).with_tickets()
+}
+
 #[async_trait]
 impl DistLock for MySqlStore {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
@@ -209,7 +220,7 @@ impl DistLock for MySqlStore {
     }
 
     fn limits(&self) -> Limits {
-        Limits::full(Duration::from_secs(1)).with_tickets()
+        limits()
     }
 
     fn token_base(&self) -> i64 {

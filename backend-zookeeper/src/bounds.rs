@@ -7,7 +7,7 @@ use distlock_core::backend::ManagedConnection;
 use distlock_core::{ErrorKind, Limits, Result};
 
 use crate::connection::{Connection, SessionDialer};
-use crate::error::{found, is_refusal, translate};
+use crate::error::{is_refusal, translate};
 use crate::options::Options;
 
 /// The driver gives a server two fifths of the timeout to answer, so less than this is not usable.
@@ -35,6 +35,12 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
+    /// Until the servers have been asked.
+    pub(crate) const PROVISIONAL: Self = Self {
+        least: SHORTEST_SESSION,
+        ensemble: false,
+    };
+
     /// Opens the shortest session that the servers grant, and returns its connection too. This also
     /// finds out whether the address, the chroot and the login are good.
     pub(crate) async fn measure(options: &Arc<Options>) -> Result<(Self, Arc<Connection>)> {
@@ -59,10 +65,7 @@ impl Bounds {
 
     async fn read(connection: &Connection, chroot: &str) -> Result<Self> {
         let client = &connection.client;
-        if !chroot.is_empty() {
-            // Servers accept any digest login: a wrong one shows only where an ACL needs it.
-            found(connection.ask(client.get_data(chroot)).await)?;
-        }
+        connection.check_access(chroot).await?;
         let ensemble = match connection.ask(client.get_config()).await {
             Ok((members, _)) => !members.is_empty(),
             Err(error) if is_refusal(&error) => true,

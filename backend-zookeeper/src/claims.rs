@@ -142,12 +142,22 @@ impl Claims {
         }
         if !slot.own.as_ref().is_some_and(OwnClaim::may_have_node) {
             slot.remove().await?;
-            // The client counts on a release to show whether the servers answer.
-            let pool = &self.context.pool;
-            pool.exchange(|connection| async move { connection.catch_up().await })
-                .await?;
+            self.probe().await?;
         }
         slot.remove().await
+    }
+
+    /// The client counts on a release to show whether the servers answer, and accept the login.
+    async fn probe(&self) -> Result<()> {
+        let context = &self.context;
+        let probing = context.pool.exchange(|connection| async move {
+            tokio::try_join!(
+                connection.catch_up(),
+                connection.check_access(&context.options.chroot),
+                connection.check_access(context.layout.base()),
+            )
+        });
+        probing.await.map(drop)
     }
 
     /// Follows the queue until the claim holds, or needs an `acquire`. May be cancelled.

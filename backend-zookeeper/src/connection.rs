@@ -13,7 +13,7 @@ use crate::batch::{Write, Writer, Written};
 use crate::diagnosis::{diagnose, server_full};
 use crate::digest::Identity;
 use crate::driver_task::DriverTask;
-use crate::error::{ZkResult, is_refusal, translate};
+use crate::error::{ZkResult, found, is_refusal, translate};
 use crate::heartbeat::Heartbeat;
 use crate::options::Options;
 
@@ -65,6 +65,15 @@ impl Connection {
             Err(ZkError::NoNode) => Ok(Vec::new()),
             listing => listing.map_err(translate),
         }
+    }
+
+    /// Servers accept any digest login: a wrong one shows only where an ACL needs it. This fails
+    /// if the node exists and may not be read. The root is not checked.
+    pub(crate) async fn check_access(&self, path: &str) -> Result<()> {
+        if matches!(path, "" | "/") {
+            return Ok(());
+        }
+        found(self.ask(self.client.get_data(path)).await).map(drop)
     }
 
     /// Waits until this server has applied all that the leader had accepted.

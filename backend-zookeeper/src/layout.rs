@@ -61,14 +61,22 @@ impl Layout {
     }
 }
 
+/// The servers check UTF-16 units, so they refuse all that needs a surrogate pair.
+fn is_forbidden(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..)
+}
+
+/// Whether the servers take this as one element of a path.
+pub(crate) fn is_node_name(text: &str) -> bool {
+    !matches!(text, "" | "." | "..") && !text.contains(is_forbidden)
+}
+
 /// One path element for any text. It never starts with `@`, which marks a namespace.
 fn escape(text: &str) -> String {
     let reserved = matches!(text, "." | ".." | "zookeeper") || text.starts_with('@');
     let mut escaped = String::with_capacity(text.len());
     for (at, c) in text.char_indices() {
-        // The servers check UTF-16 units, so they refuse all that needs a surrogate pair.
-        let forbidden = matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);
-        if forbidden || c == '/' || c == '%' || (reserved && at == 0) {
+        if is_forbidden(c) || c == '/' || c == '%' || (reserved && at == 0) {
             escaped.extend(c.encode_utf8(&mut [0; 4]).bytes().map(percent_encode_byte));
         } else {
             escaped.push(c);

@@ -7,6 +7,7 @@ use distlock_core::{Error, Result};
 use zookeeper_client::{Acl, Acls, Client, Connector};
 
 use crate::digest::{Identities, incomplete_login};
+use crate::layout::is_node_name;
 use crate::servers::{DEFAULT_PORT, Servers};
 
 /// How to reach the servers, and how to make nodes there.
@@ -31,6 +32,11 @@ impl Options {
         }
         url.allow_options(&["acl", Login::PASSWORD_FILE])?;
         let endpoints = url.endpoints()?;
+        if endpoints.iter().any(|server| server.port() == Some(0)) {
+            return Err(Error::invalid(
+                "port 0 makes an invalid address; give the server's port",
+            ));
+        }
         let servers: Vec<_> = endpoints
             .iter()
             .map(|server| {
@@ -85,6 +91,12 @@ impl Options {
             return Err(Error::invalid(
                 "/zookeeper belongs to the servers, and cannot be the chroot",
             ));
+        }
+        if !chroot.is_empty() && !chroot.split('/').all(is_node_name) {
+            return Err(Error::invalid(format!(
+                "{chroot:?} cannot be the chroot: it has a part that is empty, is . or .., or \
+                 has a character that ZooKeeper forbids"
+            )));
         }
         Ok(Self {
             // Validities rest on the driver's default pace of pings, and the client does the retrying.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Page, Release, Released, Renewal, Renewed, Scope, StoreUrl, Wake, async_trait,
+    Acquired, Claim, LazyStore, Page, Release, Released, Renewal, Renewed, Scope, StoreUrl, Wake,
+    async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use zookeeper_client::{Acls, Connector};
 
+use crate::bounds::Bounds;
 use crate::claims::Claims;
 use crate::connection::Connection;
 use crate::context::Context;
@@ -41,7 +43,14 @@ impl ZooKeeperStore {
     ///
     /// A [credentials callback](StoreUrl::with_credentials) runs on the store's thread.
     pub async fn connect(url: &StoreUrl) -> Result<Self> {
-        Self::start(Options::from_url(url)?, url.scope().clone()).await
+        Self::start(Options::from_url(url)?.into(), url.scope().clone()).await
+    }
+
+    /// Like [`connect`](Self::connect), but only checks the URL now, and connects on first use.
+    pub fn connect_lazy(url: &StoreUrl) -> Result<LazyStore> {
+        let (options, scope) = (Arc::new(Options::from_url(url)?), url.scope().clone());
+        let open = move || Self::start(options.clone(), scope.clone());
+        Ok(LazyStore::new(url, Bounds::PROVISIONAL.limits(), open))
     }
 
     /// Connects with the driver's own settings, such as TLS or SASL, and gives new nodes `acls`.
@@ -54,10 +63,14 @@ impl ZooKeeperStore {
         acls: Acls<'_>,
         scope: Scope,
     ) -> Result<Self> {
-        Self::start(Options::from_cluster(connector, cluster, acls)?, scope).await
+        Self::start(
+            Options::from_cluster(connector, cluster, acls)?.into(),
+            scope,
+        )
+        .await
     }
 
-    async fn start(options: Options, scope: Scope) -> Result<Self> {
+    async fn start(options: Arc<Options>, scope: Scope) -> Result<Self> {
         let layout = Layout::new(&options.chroot, &scope);
         let (alive, dropped) = oneshot::channel();
         let (report, started) = oneshot::channel();
@@ -122,8 +135,7 @@ impl ZooKeeperStore {
     }
 }
 
-async fn open(options: Options, layout: Layout) -> Result<Arc<Claims>> {
-    let options = Arc::new(options);
+async fn open(options: Arc<Options>, layout: Layout) -> Result<Arc<Claims>> {
     Ok(Arc::new(Claims::new(Context {
         pool: Pool::open(options.clone()).await?,
         options,

@@ -19,6 +19,12 @@ fn failure_of(url: &str) -> Result<Error> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let error = runtime.block_on(EtcdStore::connect(&url)).unwrap_err();
     assert!(!format!("{error} {error:?}").contains("secret"));
+    let is_bad_url = error.kind() == ErrorKind::Invalid;
+    assert_eq!(
+        EtcdStore::connect_lazy(&url).is_err(),
+        is_bad_url,
+        "{error}"
+    );
     Ok(error)
 }
 

@@ -58,6 +58,7 @@ pub(crate) fn bad_ones_name_the_cause() -> Result<()> {
             runtime.block_on(RedisStore::connect(&url)),
         );
         assert!(text.contains(cause) && !text.contains("hunter2"), "{text}");
+        assert!(RedisStore::connect_lazy(&url).is_err(), "{text}");
     }
     Ok(())
 }

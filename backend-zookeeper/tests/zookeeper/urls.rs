@@ -22,6 +22,8 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
             "host1,host2/path",
         ),
         ("zookeeper://127.0.0.1:0", "invalid address"),
+        ("zookeeper://127.0.0.1:1/a//b", "cannot be the chroot"),
+        ("zookeeper://127.0.0.1:1/a%00b", "cannot be the chroot"),
         ("zookeeper://me@127.0.0.1:1", "a user and a password"),
         ("zookeeper://:hunter2@127.0.0.1:1", "a user and a password"),
         ("zookeeper://127.0.0.1:1?acl=creator", "needs a login"),
@@ -45,6 +47,10 @@ pub(crate) fn bad_urls_are_refused() -> Result<()> {
         assert_eq!(error.kind(), ErrorKind::Invalid, "{url}: {error}");
         assert!(format!("{error:#}").contains(complaint), "{url}: {error:#}");
         assert!(!format!("{error:?}").contains("hunter2"));
+        let lazy = url
+            .parse()
+            .and_then(|url| ZooKeeperStore::connect_lazy(&url));
+        assert!(lazy.is_err(), "{url}");
     }
     for cluster in [
         "127.0.0.1:1/app,127.0.0.1:2/app",
@@ -98,6 +104,24 @@ pub(crate) async fn a_login_keeps_its_nodes_to_itself(
     assert_eq!(
         stranger.list_children(&path("private")).await,
         Err(Error::NoAuth)
+    );
+
+    // With no chroot, any password connects. Only the namespace's node refuses it.
+    let open_root = format!(
+        "zookeeper://{}/?namespace={}",
+        servers(&testbed).await?,
+        cx.namespace()
+    );
+    let login = |password| open_root.replace("://", &format!("://me:{password}@"));
+    let (owner, other) = (
+        cx.connect(&login("a")).await?,
+        cx.connect(&login("b")).await?,
+    );
+    let _owned = owner.lock("private").acquire().await?;
+    owner.health().await?;
+    assert_eq!(
+        other.health().await.map_err(|it| it.kind()),
+        Err(ErrorKind::Denied)
     );
 
     let sharing = cx.connect(&format!("{}&acl=open", cx.url())).await?;
