@@ -68,8 +68,8 @@ fn local_url() -> Result<String, Failure> {
     let url = format!("sqlite://{}/locks.db", escaped(folder)?);
     if is_moved_by_xdg(folder) {
         say(&format!(
-            "XDG_DATA_HOME moves the local locks, so they do not exclude cron or anything else that \
-             lacks it; give them all --url {url}"
+            "XDG_DATA_HOME moves the file of local locks, so commands without that variable, as in \
+             cron, take different locks; to share one file, run every command with --url {url}"
         ));
     }
     Ok(url)

@@ -1,6 +1,6 @@
 //! What a ticket says, and its text.
 //!
-//! The text is `distlock.` and then, in URL-safe Base64, some lines and their CRC-32. Tabs part a
+//! The text is `distlock.` and then, in URL-safe Base64, some lines and their CRC-32. Tabs separate a
 //! line's fields, and an empty field stands for none. Times are in milliseconds.
 //!
 //! ```text
@@ -185,8 +185,8 @@ impl Issuer {
             let (its, ours) = (in_words(&self.namespace), in_words(&here.namespace));
             format!("the ticket has {its}, and this client has {ours}")
         } else if !self.addresses.iter().any(|it| here.addresses.contains(it)) {
-            "the ticket seems to be for another store: this one does not have its lock, and is at \
-             another address"
+            "the ticket seems to be for another store: it was acquired at another address, and \
+             its lock is not here"
                 .to_owned()
         } else {
             return None;
@@ -216,7 +216,8 @@ impl FromStr for Ticket {
             )),
             text => text.strip_prefix(PREFIX).ok_or_else(|| {
                 Error::invalid(format!(
-                    "this is a damaged ticket or none at all: a ticket starts with {PREFIX:?}"
+                    "this is not a ticket, or is a damaged one; pass the text that acquiring the \
+                     lock gave, which starts with {PREFIX:?}"
                 ))
             }),
         }?;

@@ -65,7 +65,7 @@ impl<'a> TicketRequests<'a> {
         };
         let stored = self.find(&own, entry.claim.lease()).await?;
         let stored = stored.ok_or_else(|| entry.lost(Ending::Gone))?;
-        // The age was read at some time in between, so each bound takes the end that keeps it.
+        // The age was read at some time in between, so round the minimum up and the maximum down.
         let (min, max) = entry.state().hold_bounds();
         if let Some(end) = min.filter(|&end| end > stored.answered) {
             own.min_hold_ends = Some(whole_millis(stored.age()? + (end - stored.asked)));
@@ -162,7 +162,7 @@ impl<'a> TicketRequests<'a> {
         })
     }
 
-    /// Looks before it compares identities, since one store can be reached in many ways.
+    /// Another identity is an error only if no claim is found, since one store can have many URLs.
     async fn find_all(&self, ticket: &Ticket) -> Result<Vec<Option<Stored>>> {
         let mismatch = ticket.issuer.mismatch(&self.issuer());
         if !self.limits().tickets {
@@ -252,7 +252,10 @@ fn in_use<'s>(own: &TicketClaim, stored: &'s Option<Stored>) -> Result<&'s Store
 }
 
 fn stale(own: &TicketClaim) -> Error {
-    lost(own, "its ticket is stale: it ran out, or was released")
+    lost(
+        own,
+        "its ticket is stale: the lease ran out, or the lock was released",
+    )
 }
 
 fn lost(own: &TicketClaim, reason: &str) -> Error {
