@@ -9,6 +9,10 @@ use jiff::{Span, SpanRelativeTo};
 type Parsed = Result<Duration, Box<dyn Error + Send + Sync>>;
 
 const FORMS: &str = "write it as in 30s, 5m, \"1h 30m\", PT5M or 00:05:00";
+/// These need no number. A short unit does, since `m` alone is more likely `${UNSET}m`.
+const WHOLE_WORDS: &[&str] = &[
+    "second", "minute", "hour", "day", "week", "month", "year", "infinity",
+];
 
 pub(crate) fn parse(text: &str) -> Parsed {
     let text = text.trim();
@@ -42,7 +46,7 @@ fn iso_or_clock(text: &str) -> Parsed {
     if span.get_months() != 0 {
         let count = span.get_months();
         return Err(format!(
-            "before a T, M means months and not minutes; write PT{count}M for minutes, or give days"
+            "before a T, M means months and not minutes; write PT{count}M for minutes; for months, give days"
         )
         .into());
     }
@@ -59,11 +63,12 @@ fn with_units(text: &str) -> Parsed {
         .split(|c: char| !c.is_alphabetic())
         .any(|unit| unit == "M")
     {
-        return Err(
-            format!("M can be minutes or months; write {lower} for minutes, or give days").into(),
-        );
+        return Err(format!(
+            "M can be minutes or months; write {lower} for minutes; for months, give days"
+        )
+        .into());
     }
-    if lower != "infinity" {
+    if !WHOLE_WORDS.contains(&&*lower) {
         check_terms(&lower)?;
     }
     Ok(duration.try_into()?)

@@ -38,6 +38,7 @@ pub(super) struct Job {
     pub(super) processes: JobProcesses,
     pub(super) supervisor: Supervisor,
     terminal: Option<Terminal>,
+    /// Only until the main process has ended.
     signal_main_only: bool,
     /// Every process has had TERM.
     pub(super) had_term: bool,
@@ -48,7 +49,7 @@ pub(super) struct Job {
 pub(super) enum Change {
     /// The main process has ended.
     Ended(Ended),
-    /// By the terminal, or for want of it.
+    /// By Ctrl-Z, or by using the terminal from the background.
     Suspended(Signal),
     /// The supervisor has begun to stop it.
     OutOfTime,
@@ -79,10 +80,7 @@ impl Job {
         let failure = match supervisor.next_report().await {
             Ok(Report::Started { pid }) => {
                 return Ok(Self {
-                    processes: JobProcesses {
-                        main: Pid::from_raw(pid),
-                        supervisor: Some(supervisor.pid()),
-                    },
+                    processes: JobProcesses::new(Pid::from_raw(pid), supervisor.pid()),
                     supervisor,
                     terminal,
                     signal_main_only: spec.signal_main_only,
@@ -117,6 +115,7 @@ impl Job {
                     left_processes,
                 } => {
                     self.processes.supervisor.take_if(|_| !left_processes);
+                    self.signal_main_only = false;
                     return Ok(Change::Ended(Ended {
                         status: ExitStatus::from_raw(status),
                         had_terminal_to_itself: self.return_terminal() && !self.had_our_interrupt,

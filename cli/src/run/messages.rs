@@ -44,7 +44,7 @@ pub(super) enum Report {
     NotStarted {
         errno: i32,
     },
-    /// The main process was stopped by the terminal, or for want of it.
+    /// The main process was suspended by Ctrl-Z, or by using the terminal from the background.
     Suspended {
         signal: i32,
     },

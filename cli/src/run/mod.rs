@@ -28,13 +28,13 @@ pub(crate) use self::supervisor_main::supervise;
 use self::timing::Timing;
 use self::watch::Watch;
 use crate::args::RunArgs;
-use crate::exit::Outcome;
+use crate::exit::{Failure, Outcome, USAGE};
 use crate::store::URL_VARIABLE;
 use crate::text::say;
 use crate::wait::Wait;
 
 pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
-    let timing = Timing::new(args)?;
+    let (timing, words) = (Timing::new(args)?, args.job_words()?);
     processes::reap_in_background()?;
     let mut wait = Wait::begin(&args.lock, args.at_least.map(|_| Duration::ZERO))?;
     let client = wait.connect(&url).await?;
@@ -43,7 +43,6 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     let mut holdings = wait.inherited(&client).await?;
     let names = args.lock.names.iter();
     let names: Vec<&Name> = names.filter(|it| holdings.token(it).is_none()).collect();
-    let words = args.job_words();
     let mut variables = vec![(URL_VARIABLE, url)];
     if names.is_empty() {
         // The outer run holds every name, and watches over this process.
@@ -73,7 +72,7 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
         Ok(watch) => {
             let ended = tokio::select! {
                 ended = watch.until_job_ends() => ended,
-                never = notice_eviction(&client, &guard, timing), if args.lease.is_some() => match never {},
+                never = notice_eviction(&client, &guard, timing), if timing.is_fixed => match never {},
             };
             let succeeded = ended.as_ref().is_ok_and(job::Ended::succeeded);
             (ended, succeeded || !args.release_on_failure)
@@ -112,18 +111,27 @@ async fn notice_eviction(client: &Client, hold: &Hold, timing: Timing) -> Infall
 
 impl RunArgs {
     /// The program and its arguments.
-    fn job_words(&self) -> Vec<OsString> {
+    fn job_words(&self) -> Result<Vec<OsString>, Failure> {
         let Some(text) = &self.command else {
-            return self.job.clone();
+            return Ok(self.job.clone());
         };
+        // Otherwise `run a psql -c TEXT` would lock "psql", and give the SQL to a shell.
+        if let Some(second) = self.lock.names.get(1) {
+            let problem = format!(
+                "-c takes one lock and one quoted text, so {second:?} is a word too many; to run \
+                 a program, put -- before it; for several locks, write NAME... -- sh -c TEXT"
+            );
+            return Err(Failure::new(USAGE, problem));
+        }
         let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
-        vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), text.clone()]
+        let shell = shell.unwrap_or("/bin/sh".into());
+        Ok(vec![shell, "-c".into(), text.clone()])
     }
 
     fn terms(&self, lock: Lock, timing: Timing) -> Lock {
-        let mut lock = match self.lease {
-            Some(_) => lock.lease(timing.lease),
-            None => lock.ttl(timing.lease),
+        let mut lock = match timing.is_fixed {
+            true => lock.lease(timing.lease),
+            false => lock.ttl(timing.lease),
         };
         if let Some(at_most) = self.at_most {
             // The job is told at `at_most`, and is still covered while it stops.

@@ -21,33 +21,44 @@ pub(super) struct JobProcesses {
     pub(super) main: Pid,
     /// `None` once it is known to have no descendants.
     pub(super) supervisor: Option<Pid>,
+    /// The system can then give the number in `main` to a process that is no part of the job.
+    group_has_ended: bool,
 }
 
 impl JobProcesses {
+    pub(super) fn new(main: Pid, supervisor: Pid) -> Self {
+        Self {
+            main,
+            supervisor: Some(supervisor),
+            group_has_ended: false,
+        }
+    }
+
     /// With `main_only`, the others get it only if the main process has ended.
     pub(super) fn signal(self, signal: i32, main_only: bool) {
-        if main_only && send(self.main, signal) {
+        if main_only && !self.group_has_ended && send(self.main, signal) {
             return;
         }
         // An inner run passes the signal on to its own job, which must not get it twice.
         let others = self.list(|process| !process.is_supervisor());
         // Unlike a list, this also reaches a process that is being forked.
-        send(self.group(), signal);
-        for process in others.iter().filter(|it| it.group != self.main) {
+        let signalled_group = self.signal_group(signal).then_some(self.main);
+        for process in others.iter().filter(|it| Some(it.group) != signalled_group) {
             send(process.pid, signal);
         }
     }
 
     pub(super) fn kill(self) {
-        send(self.group(), libc::SIGKILL);
+        self.signal_group(libc::SIGKILL);
         if let Some(supervisor) = self.supervisor {
             kill_descendants(supervisor, &[]);
         }
     }
 
     /// Whether there is any that we may signal.
-    pub(super) fn remain(self) -> bool {
-        send(self.group(), 0) || self.list(|_| true).iter().any(|it| send(it.pid, 0))
+    pub(super) fn remain(&mut self) -> bool {
+        self.group_has_ended = !self.signal_group(0);
+        !self.group_has_ended || self.list(|_| true).iter().any(|it| send(it.pid, 0))
     }
 
     /// Such as `sleep (4711)`.
@@ -56,8 +67,8 @@ impl JobProcesses {
         self.list(|_| true).into_iter().map(name).collect()
     }
 
-    fn group(self) -> Pid {
-        Pid::from_raw(-self.main.as_raw())
+    fn signal_group(self, signal: i32) -> bool {
+        !self.group_has_ended && send(Pid::from_raw(-self.main.as_raw()), signal)
     }
 
     fn list(self, include: impl Fn(&Process) -> bool) -> Vec<Process> {

@@ -64,10 +64,7 @@ fn run_job(mut socket: &UnixStream) -> io::Result<()> {
         }
     };
     _ = send(socket, &Report::Started { pid: main.as_raw() });
-    let job = JobProcesses {
-        main,
-        supervisor: Some(getpid()),
-    };
+    let job = JobProcesses::new(main, getpid());
     thread::Builder::new()
         .spawn(move || report_changes(main, &reports))
         .and_then(|_| thread::Builder::new().spawn(move || hand_signals_to(distlock)))
@@ -79,7 +76,7 @@ fn run_job(mut socket: &UnixStream) -> io::Result<()> {
 }
 
 /// Returns once it has killed the job, or both the job and `distlock` have gone.
-fn enforce_deadline(job: JobProcesses, plan: &Plan, orders: &mut BufReader<&UnixStream>) {
+fn enforce_deadline(mut job: JobProcesses, plan: &Plan, orders: &mut BufReader<&UnixStream>) {
     let mut deadline = plan.deadline;
     let (mut orphaned, mut sent_term) = (false, false);
     loop {

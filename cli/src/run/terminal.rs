@@ -23,7 +23,7 @@ impl Terminal {
     }
 
     /// In a pipeline, or after `&` in a script, others in our group may need the terminal. The job
-    /// then gets it only when it stops for want of it.
+    /// then gets it only when it is suspended for trying to use it.
     pub(super) fn is_ours_alone(&self) -> bool {
         self.is_ours() && io::stdin().is_terminal() && io::stdout().is_terminal()
     }

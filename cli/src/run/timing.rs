@@ -15,15 +15,17 @@ const MIN_DEFAULT_GRACE: Duration = Duration::from_millis(40);
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub(super) lease: Duration,
+    /// The lease is not renewed.
+    pub(super) is_fixed: bool,
     /// How long the job may run before TERM.
     pub(super) at_most: Option<Duration>,
     given_grace: Option<Duration>,
-    /// How far the store's grant limits the default grace.
+    /// The most that the default grace can be, given how long the store grants.
     grace_limit: Duration,
 }
 
 impl Timing {
-    /// Refuses what the library cannot, as it is given no grace and another maximum.
+    /// The library cannot check these: it knows no grace, and its maximum hold includes ours.
     pub(super) fn new(args: &RunArgs) -> Result<Self, Failure> {
         let lease = args.ttl.or(args.lease).unwrap_or(DEFAULT_LEASE);
         let problem = match (args.at_least.unwrap_or_default(), args.at_most, args.grace) {
@@ -47,6 +49,7 @@ impl Timing {
             _ => {
                 return Ok(Self {
                     lease,
+                    is_fixed: args.lease.is_some(),
                     at_most: args.at_most,
                     given_grace: args.grace,
                     grace_limit: MAX_DEFAULT_GRACE,

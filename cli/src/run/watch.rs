@@ -67,17 +67,27 @@ impl<'a> Watch<'a> {
                 break ended;
             }
         };
-        let out_of_time = self.out_of_time;
+        let why_stopped = self.out_of_time.then(|| self.why_out_of_time());
         self.stop_leftovers().await?;
-        if out_of_time {
+        if let Some(cause) = why_stopped {
             self.hold.check()?;
             let name = self.hold.name();
             return Err(Failure::new(
                 LOST,
-                format!("lock {name:?}: its time was running out, so the job was stopped"),
+                format!("lock {name:?}: {cause}, so the job was stopped"),
             ));
         }
         Ok(ended)
+    }
+
+    fn why_out_of_time(&self) -> &'static str {
+        if self.kill_at >= self.time_up_at {
+            "--at-most was running out"
+        } else if self.timing.is_fixed {
+            "--lease was running out"
+        } else {
+            "it was not renewed in time"
+        }
     }
 
     /// Deals with the next thing that happens, waiting at most `longest` for it.
@@ -134,25 +144,22 @@ impl<'a> Watch<'a> {
     /// What the job left running may not outlive the lock. It gets a moment to finish, then TERM,
     /// then KILL.
     async fn stop_leftovers(&mut self) -> Result<(), Failure> {
-        let grace = self.timing.grace();
-        if self.all_end_within(grace.min(MOMENT)).await? {
+        let (at_first, was_in_time) = (self.job.processes.names(), !self.out_of_time);
+        if self.all_end_within(MOMENT).await? {
+            // They may have ended of the supervisor's TERM.
+            let term_at = deadline(self.kill_at, self.timing, self.time_up_at).term_at;
+            if was_in_time && now() >= term_at && !at_first.is_empty() {
+                report_leftovers(at_first);
+            }
             return Ok(());
         }
-        let mut names = self.job.processes.names();
-        if names.len() > MOST_LEFTOVERS_NAMED {
-            let more = names.drain(MOST_LEFTOVERS_NAMED..).count();
-            names.push(format!("{more} more"));
-        }
-        say(&format!(
-            "the job has exited, so what it left running is stopped: {}; start a daemon with setsid",
-            names.join(", ")
-        ));
+        report_leftovers(self.job.processes.names());
         // Many programs take a second TERM as the order to skip their clean-up.
         if !self.job.had_term {
             self.job.processes.signal(libc::SIGTERM, false);
             self.job.processes.signal(libc::SIGCONT, false);
         }
-        if !self.all_end_within(grace).await? {
+        if !self.all_end_within(self.timing.grace()).await? {
             self.job.processes.kill();
             self.all_end_within(MOMENT).await?;
         }
@@ -169,6 +176,18 @@ impl<'a> Watch<'a> {
         }
         Ok(true)
     }
+}
+
+fn report_leftovers(mut names: Vec<String>) {
+    if names.len() > MOST_LEFTOVERS_NAMED {
+        let more = names.drain(MOST_LEFTOVERS_NAMED..).count();
+        names.push(format!("{more} more"));
+    }
+    say(&format!(
+        "the job has exited, so the processes that it left are stopped: {}; to leave a daemon \
+         running, start it with setsid",
+        names.join(", ")
+    ));
 }
 
 fn deadline(kill_at: Duration, timing: Timing, time_up_at: Duration) -> Deadline {

@@ -54,6 +54,19 @@ fn flock_s_options_work() {
 }
 
 #[test]
+fn a_word_of_the_job_is_not_taken_for_a_lock_s_name() {
+    let shell = Shell::on_sqlite();
+    for (arguments, word) in [
+        ("a psql -c 'touch ran'", "\"psql\""),
+        ("a -c 'touch ran' argument", "\"argument\""),
+    ] {
+        let ran = shell.run(&format!("distlock run {arguments}"));
+        assert!(ran.status == 2 && ran.err.contains(word), "{ran:?}");
+    }
+    assert_eq!(shell.read("ran"), None);
+}
+
+#[test]
 fn verbose_says_what_it_waited_for_how_long_and_why_it_gave_up() {
     let shell = Shell::on_sqlite();
     let _holder = shell.start(&format!("distlock run --label backup a -- {JOB}"));

@@ -89,6 +89,7 @@ fn durations_read_as_people_type_them() {
         ("12.5", 12.5),
         ("1h 30min", 5400.0),
         ("1m30", 90.0),
+        ("hour", 3600.0),
         ("20S", 20.0),
         ("2H 5MIN", 7500.0),
         ("9500MS", 9.5),
@@ -229,6 +230,19 @@ fn what_the_job_leaves_behind_ends_with_it_and_is_named() {
         );
         assert!(!is_running(pid));
     }
+}
+
+#[test]
+fn what_the_job_leaves_behind_is_not_stopped_in_silence_by_a_deadline() {
+    let ran = Shell::on_sqlite().run("distlock run --at-most 2 a -c 'sleep 600 & sleep 1.3'");
+    assert!(ran.err.contains("stopped"), "{ran:?}");
+}
+
+#[test]
+fn what_the_job_leaves_behind_gets_its_moment_even_with_no_grace() {
+    let job = "(sleep 0.1; echo late) &";
+    let out = Shell::on_sqlite().out(&format!("distlock run --grace 0 a -c '{job}'"));
+    assert_eq!(out, "late\n");
 }
 
 #[test]

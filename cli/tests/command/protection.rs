@@ -115,7 +115,7 @@ fn a_fixed_lease_or_a_maximum_hold_stops_the_job() {
 fn a_job_that_obeys_term_still_gives_76() {
     let ran = Shell::on_sqlite()
         .run("distlock run --at-most 2 a -- sh -c 'trap \"exit 0\" TERM; sleep 600 & wait'");
-    assert_eq!(ran.status, 76, "{ran:?}");
+    assert!(ran.status == 76 && ran.err.contains("--at-most"), "{ran:?}");
 }
 
 #[test]
@@ -128,6 +128,28 @@ fn an_inner_run_s_job_ends_with_the_outer_lock() {
     assert_eq!(outer.status(), Some(76));
     await_end(job);
     eventually("TERM to have been passed on", || shell.read("termed"));
+}
+
+#[test]
+fn a_new_group_with_the_number_of_the_job_s_old_one_is_left_alone() {
+    let shell = Shell::on_sqlite();
+    // A test cannot have a number reused. So the main process leaves its group, which ends it, and
+    // later makes one with the same number, in another session. Like a stranger, it has no
+    // descriptor of ours.
+    shell.script(
+        "job",
+        r#"exec perl -MPOSIX -e 'POSIX::close $_ for 3..99;
+        setpgrp 0, getpgrp getppid; fork or exec "sleep 600";
+        exec "sh", "-c", q(echo $$ >pid; until [ -e go ]; do sleep 0.05; done; exec setsid ./stranger)'"#,
+    );
+    shell.script("stranger", "while [ -e go ]; do sleep 0.05; done");
+    let holder = shell.start("distlock run --lease 5 --grace 0 a -- ./job");
+    let stranger = shell.pid_in("pid");
+    let supervisor = supervisor_of(&holder, &shell);
+    holder.signal(Signal::SIGKILL);
+    shell.out("sleep 1; touch go");
+    await_end(supervisor);
+    assert!(is_running(stranger));
 }
 
 #[test]

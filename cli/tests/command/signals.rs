@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::shell::{Shell, is_running};
+use crate::shell::{JOB, Shell, await_end, is_running};
 
 /// Writes the name of each signal that it gets to `$1.log`, and runs until `finish` exists.
 const LISTENER: &str = r#"exec bash -c '
@@ -100,6 +100,23 @@ fn a_worker_that_outlives_the_main_process_gets_no_second_term() {
     assert_eq!(holder.status(), Some(143));
     assert_eq!(shell.read("worker.log").unwrap(), "TERM\n");
     assert!(!is_running(worker));
+}
+
+#[test]
+fn a_term_just_after_the_main_process_has_ended_is_not_repeated() {
+    let shell = shell_with_listener();
+    shell.script("job", &format!("./listen worker & exec {JOB}"));
+    let mut holder = shell.start("distlock run --signal-main-only --grace 1 a -- ./job 2>err");
+    let main = shell.pid_in("pid");
+    shell.pid_in("worker.pid");
+    // So that it learns of both at once.
+    holder.signal(Signal::SIGSTOP);
+    shell.out(&format!("kill {main}"));
+    await_end(main);
+    holder.signal(Signal::SIGTERM);
+    holder.signal(Signal::SIGCONT);
+    assert_eq!(holder.status(), Some(143));
+    assert_eq!(shell.read("worker.log").unwrap().matches("TERM").count(), 1);
 }
 
 #[test]
