@@ -44,15 +44,14 @@ Exit status: the job's, or 128 + the signal that ended it. Otherwise:
   69   the store is unreachable, or denied access
   71   the system refused a process, pipe or write
   75   the lock is busy, or the wait timed out; -E sets another
-  76   the lock was lost, or the ticket is stale
+  76   the lock was lost, --at-most or --lease stopped the job, or the ticket is stale
   126  the job cannot be run
   127  the job was not found";
 
 const TICKETS: &str = "\
 Example:
   ticket=$(distlock acquire --lease 30m --wait 10m deploy)
-  distlock renew \"$ticket\" && ./migrate
-  distlock renew \"$ticket\" && ./roll-out
+  ./migrate && distlock renew \"$ticket\" && ./roll-out
   distlock release \"$ticket\"
 
 A ticket is one line with no password. Any process with the same URL can use it. Nothing renews it in
@@ -65,7 +64,7 @@ Exit status:
   76   the ticket is stale: its lease ran out, or its lock was released";
 
 const RUN_USAGE: &str = "distlock run [OPTIONS] <NAME>... -- <CMD>...
-       distlock run [OPTIONS] <NAME>... -c <TEXT>";
+       distlock run [OPTIONS] <NAME> -c <TEXT>";
 
 /// Run a job under a lock that holds across processes and hosts.
 #[derive(Parser)]
@@ -188,7 +187,8 @@ pub(crate) struct RunArgs {
     /// A lease that is not renewed: the job is stopped before it ends
     #[arg(long, value_name = "DUR", value_parser = duration::lease, conflicts_with = "ttl")]
     pub(crate) lease: Option<Duration>,
-    /// Keep the lock taken this long, even once the job has ended; implies --no-wait without --wait
+    /// Keep the lock taken this long, even once the job has ended. Gives up at once on a busy
+    /// lock, unless --wait is given
     #[arg(long, value_name = "DUR", value_parser = duration::parse)]
     pub(crate) at_least: Option<Duration>,
     /// If the job fails, free the lock at once in spite of --at-least, so that it can be retried
@@ -208,7 +208,7 @@ pub(crate) struct RunArgs {
     #[arg(short, long, value_name = "TEXT", conflicts_with = "job")]
     pub(crate) command: Option<OsString>,
     /// The job and its arguments, after --. It gets the fencing token in $DISTLOCK_TOKEN
-    #[arg(last = true, required_unless_present = "command", value_name = "CMD")]
+    #[arg(last = true, value_name = "CMD")]
     pub(crate) job: Vec<OsString>,
 }
 

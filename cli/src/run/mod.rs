@@ -113,6 +113,10 @@ impl RunArgs {
     /// The program and its arguments.
     fn job_words(&self) -> Result<Vec<OsString>, Failure> {
         let Some(text) = &self.command else {
+            if self.job.is_empty() {
+                let problem = "no job is given; put -- before it, as in run NAME -- make deploy";
+                return Err(Failure::new(USAGE, problem));
+            }
             return Ok(self.job.clone());
         };
         // Otherwise `run a psql -c TEXT` would lock "psql", and give the SQL to a shell.
