@@ -5,18 +5,22 @@
 
 mod acquire;
 mod batch;
+mod channel;
 mod connection;
 mod error;
 mod inspect;
 mod layout;
 mod lease;
-mod line;
+mod login;
+mod members;
 mod options;
-mod seats;
+mod queue;
 mod store;
+mod suffixes;
 mod ticket;
 mod txn;
 mod wake;
+mod warnings;
 mod watch;
 
 pub use crate::store::EtcdStore;
