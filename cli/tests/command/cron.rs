@@ -59,6 +59,7 @@ fn a_word_of_the_job_is_not_taken_for_a_lock_s_name() {
     for (arguments, word) in [
         ("a psql -c 'touch ran'", "\"psql\""),
         ("a -c 'touch ran' argument", "\"argument\""),
+        ("a touch ran", "put -- before it"),
     ] {
         let ran = shell.run(&format!("distlock run {arguments}"));
         assert!(ran.status == 2 && ran.err.contains(word), "{ran:?}");
