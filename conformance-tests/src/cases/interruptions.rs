@@ -65,6 +65,8 @@ async fn cancel_at_each_request(
             () = struck => {}
         }
         linger().await;
+        // On a slow machine, a grant can have been renewed before it was cancelled.
+        let renewals = a.seen().renewals;
         proxy.restore();
         // Asking sooner could win the lock before a ghost has arrived.
         sleep(lingers).await;
@@ -72,7 +74,10 @@ async fn cancel_at_each_request(
         taken
             .map(drop)
             .with_context(|| format!("cancelled after request {k}"))?;
-        ensure!(a.seen().renewals == 0, "a cancelled acquire was renewed");
+        ensure!(
+            a.seen().renewals == renewals,
+            "a cancelled acquire was renewed"
+        );
         Ok(())
     };
     let first = u64::from(held == Replies);
