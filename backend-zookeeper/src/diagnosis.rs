@@ -57,6 +57,23 @@ pub(crate) fn server_full() -> Error {
 }
 
 async fn examine(address: &str) -> io::Result<Verdict> {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
+    match connect_and_ask(address).await {
+        // The server accepted the connection, and closed it before `connect` had returned.
+        Err(error)
+            if matches!(
+                error.kind(),
+                BrokenPipe | ConnectionAborted | ConnectionReset
+            ) =>
+        {
+            Ok(Verdict::Full)
+        }
+        outcome => outcome,
+    }
+}
+
+/// Fails only if it cannot connect.
+async fn connect_and_ask(address: &str) -> io::Result<Verdict> {
     if let Some(verdict) = ask_status(TcpStream::connect(address).await?).await {
         return Ok(verdict);
     }

@@ -48,9 +48,12 @@ pub(crate) async fn a_full_server_is_named_and_a_connected_client_carries_on(
     let held = holder.lock("held").ttl(short).acquire().await?;
     let _others = fill(&testbed).await?;
 
-    let error = connect_error(cx.url()).await?;
-    assert!(error.is_server_full(), "{error}");
-    assert!(error.to_string().contains("maxClientCnxns"), "{error}");
+    // The server's close races with each step of a dial, so one try would not show every outcome.
+    for _ in 0..50 {
+        let error = connect_error(cx.url()).await?;
+        assert!(error.is_server_full(), "{error}");
+        assert!(error.to_string().contains("maxClientCnxns"), "{error}");
+    }
 
     // Each of these would open a session if there were room.
     let longer = holder.lock("longer").ttl(LONG).acquire().await?;
