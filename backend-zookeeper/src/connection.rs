@@ -22,7 +22,7 @@ const HANDSHAKES_PER_DIAL: usize = 5;
 
 /// How long a failed dial may look for its cause. A session that waits to be resumed has claims at
 /// stake, so it is better to dial again soon.
-const DIAGNOSIS_TIME: Duration = Duration::from_secs(2);
+const DIAGNOSIS_TIME: Duration = Duration::from_secs(3);
 const DIAGNOSIS_TIME_WHEN_RESUMING: Duration = Duration::from_millis(250);
 
 /// Dropping it leaves the session open on the servers, unless [`Self::end_session_on_drop`] was called.

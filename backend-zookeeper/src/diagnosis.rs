@@ -10,7 +10,7 @@ use distlock_core::Error;
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 /// How long a full server may take to close a new connection.
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
@@ -28,8 +28,8 @@ enum Verdict {
 
 /// The cause, or `None` if a server can take a session by now.
 pub(crate) async fn diagnose(addresses: &[String], time_limit: Duration) -> Option<Error> {
-    let examinations = (addresses.iter())
-        .map(|address| async move { timeout(time_limit, examine(address)).await? });
+    let deadline = Instant::now() + time_limit;
+    let examinations = addresses.iter().map(|address| examine(address, deadline));
     let outcomes: Vec<io::Result<Verdict>> = join_all(Vec::from_iter(examinations)).await;
     Some(match outcomes.iter().flatten().min() {
         Some(Verdict::Serving) => return None,
@@ -56,9 +56,9 @@ pub(crate) fn server_full() -> Error {
     .with_server_full()
 }
 
-async fn examine(address: &str) -> io::Result<Verdict> {
+async fn examine(address: &str, deadline: Instant) -> io::Result<Verdict> {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
-    match connect_and_ask(address).await {
+    match connect_and_ask(address, deadline).await {
         // The server accepted the connection, and closed it before `connect` had returned.
         Err(error)
             if matches!(
@@ -72,17 +72,25 @@ async fn examine(address: &str) -> io::Result<Verdict> {
     }
 }
 
-/// Fails only if it cannot connect.
-async fn connect_and_ask(address: &str) -> io::Result<Verdict> {
-    if let Some(verdict) = ask_status(TcpStream::connect(address).await?).await {
+/// Fails if it cannot connect, or the server is silent.
+async fn connect_and_ask(address: &str, deadline: Instant) -> io::Result<Verdict> {
+    let ask_at_once =
+        async { io::Result::Ok(ask_status(TcpStream::connect(address).await?).await) };
+    if let Some(verdict) = timeout_at(deadline, ask_at_once).await?? {
         return Ok(verdict);
     }
     // A TLS port closes without a reply too, but only once it has read something.
-    let stream = TcpStream::connect(address).await?;
-    Ok(match timeout(CLOSE_WITHIN, stream.peek(&mut [0])).await {
-        Ok(Ok(0) | Err(_)) => Verdict::Full,
-        _ => ask_status(stream).await.unwrap_or(Verdict::OtherProtocol),
-    })
+    let wait_then_ask = async {
+        let stream = TcpStream::connect(address).await?;
+        Ok(match timeout(CLOSE_WITHIN, stream.peek(&mut [0])).await {
+            Ok(Ok(0) | Err(_)) => Verdict::Full,
+            _ => ask_status(stream).await.unwrap_or(Verdict::OtherProtocol),
+        })
+    };
+    // With no time to tell them apart, the limit is the likelier cause.
+    timeout_at(deadline, wait_then_ask)
+        .await
+        .unwrap_or(Ok(Verdict::Full))
 }
 
 /// `None` if the connection is closed without a reply.
