@@ -19,6 +19,8 @@ use crate::text::say;
 const RECONNECT_PAUSE_MILLIS: Range<u64> = 250..750;
 /// A server that stays full for so long may need an operator.
 const REPORT_FULL_AFTER: Duration = Duration::from_secs(60);
+/// A full server can also be too busy to say so.
+const COUNTS_AS_FULL_FOR: Duration = Duration::from_secs(15);
 const WITHDRAW_WITHIN: Duration = Duration::from_secs(2);
 const STATUS_WITHIN: Duration = Duration::from_secs(2);
 /// A shorter wait is not worth a line.
@@ -221,16 +223,22 @@ async fn wait_for_room<T, F: Future<Output = distlock::Result<T>>>(
     attempt: impl Fn() -> F,
 ) -> distlock::Result<T> {
     let mut report_at = Some(Instant::now() + REPORT_FULL_AFTER);
+    let mut last_full = None;
     loop {
-        match attempt().await {
-            Err(error) if error.is_server_full() => {
-                if report_at.take_if(|at| *at <= Instant::now()).is_some() {
-                    say(&format!("still waiting: {error}"));
-                }
-                pause().await;
-            }
+        let error = match attempt().await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => error,
             outcome => return outcome,
+        };
+        if error.is_server_full() {
+            last_full = Some(Instant::now());
         }
+        if last_full.is_none_or(|at| at.elapsed() > COUNTS_AS_FULL_FOR) {
+            return Err(error);
+        }
+        if report_at.take_if(|at| *at <= Instant::now()).is_some() {
+            say(&format!("still waiting: {error}"));
+        }
+        pause().await;
     }
 }
 

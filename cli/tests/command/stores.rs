@@ -138,11 +138,11 @@ async fn two_hundred_queued_commands_all_run_on(setup: Setup) -> Result<()> {
     let mut holder = shell.start(&format!("distlock run --ttl 15 a -- {until_go}"));
     shell.pid_in("pid");
     let one = "distlock run a -- sh -c 'echo >>ran' 2>>errors";
-    let mut crowd = shell.start(&format!(
-        "for each in $(seq 200); do {one} & sleep 0.02; done; touch started; wait"
-    ));
+    let all = format!("for each in $(seq 200); do {one} & sleep 0.02; done; touch started; wait");
+    shell.script("crowd", &all);
+    let mut crowd = shell.start("./crowd");
     // With the server full, a command that may not wait is told why.
-    shell.out("until [ -e started ]; do sleep 0.2; done");
+    eventually("the last command's start", || shell.read("started"));
     eventually("a refusal that names the limit", || {
         let ran = shell.run("distlock run --no-wait b -- true");
         (ran.status == 69 && ran.err.to_lowercase().contains("connections")).then_some(())
