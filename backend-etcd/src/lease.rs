@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use distlock_core::Result;
 use distlock_core::backend::{Claim, ClaimId};
-use etcd_client::{LeaseClient, LeaseGrantOptions};
+use etcd_client::LeaseGrantOptions;
 use parking_lot::Mutex;
 
 use crate::connection::Connection;
-use crate::error::from_driver;
+use crate::login::LoggedInClient;
 
 /// The shortest lease that etcd grants with its default election timeout.
 pub(crate) const LEAST_LEASE: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ const GRANT_AHEAD: Duration = Duration::from_millis(250);
 /// On each put by a user other than root, etcd checks the right to every key of the put's lease.
 const MAX_KEYS: usize = 256;
 
-/// From this length on, a claim that a watchdog renews can make do with part of its lease.
+/// From this length on, a claim that a watchdog renews may be given only part of its lease.
 const LONG: Duration = Duration::from_secs(30);
 
 /// A ticket's key has a lease of its own. Its id is this, plus the claim's age at the grant, plus
@@ -54,9 +54,16 @@ pub(crate) async fn grant_for_ticket(
     let age = i32::try_from(age.as_millis().div_ceil(AGE_UNIT.as_millis())).unwrap_or(i32::MAX);
     let id = FIRST_TICKET_ID + (i64::from(age) << RANDOM_BITS) + fastrand::i64(0..1 << RANDOM_BITS);
     let seconds = length.as_millis().div_ceil(1000) as i64;
-    let mut client = connection.client.lease_client();
-    let granted = client.grant(seconds, Some(LeaseGrantOptions::new().with_id(id)));
-    granted.await.map(|_| id).map_err(from_driver)
+    grant(&connection.client, id, seconds).await.map(|_| id)
+}
+
+/// Returns the seconds that etcd gave, which may be more. With an id of 0, etcd chooses one.
+pub(crate) async fn grant(client: &LoggedInClient, id: i64, seconds: i64) -> Result<i64> {
+    let granted = client.call(|etcd| async move {
+        let options = LeaseGrantOptions::new().with_id(id);
+        etcd.lease_client().grant(seconds, Some(options)).await
+    });
+    Ok(granted.await?.ttl())
 }
 
 /// What etcd says of a lease.
@@ -70,8 +77,9 @@ pub(crate) struct LeaseStatus {
 
 impl LeaseStatus {
     pub(crate) async fn read(connection: &Connection, id: i64) -> Result<Self> {
-        let mut client = connection.client.lease_client();
-        let answer = client.time_to_live(id, None).await.map_err(from_driver)?;
+        let answer = (connection.client)
+            .call(|etcd| async move { etcd.lease_client().time_to_live(id, None).await })
+            .await?;
         let seconds = |count: i64| Duration::from_secs(count.try_into().unwrap_or(0));
         let greatest_age = (id >= FIRST_TICKET_ID && answer.granted_ttl() > 0).then(|| {
             let at_grant = AGE_UNIT * ((id - FIRST_TICKET_ID) >> RANDOM_BITS) as u32;
@@ -101,15 +109,15 @@ impl LeaseStatus {
 
 /// How long a key should live.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Term {
+pub(crate) struct Lifetime {
     length: Duration,
-    /// What it gets while its client is busy.
+    /// A lease with less left than this has its successor granted in the background.
     usual: Duration,
-    /// What it takes rather than wait for a grant.
+    /// A lease with less left than this is not used: the request waits for a new one.
     least: Duration,
 }
 
-impl Term {
+impl Lifetime {
     pub(crate) fn whole(length: Duration) -> Self {
         Self {
             length,
@@ -133,12 +141,12 @@ impl Term {
     }
 
     /// For a new claim, which should not wait for a grant because its client was idle for a while.
-    pub(crate) fn opening(claim: &Claim, length: Duration) -> Self {
-        let mut term = Self::renewing(claim, length);
+    pub(crate) fn creating(claim: &Claim, length: Duration) -> Self {
+        let mut lifetime = Self::renewing(claim, length);
         if length >= LONG && !claim.is_fixed() && claim.min_hold().is_zero() {
-            term.least = length * 2 / 3;
+            lifetime.least = length * 2 / 3;
         }
-        term
+        lifetime
     }
 }
 
@@ -169,9 +177,10 @@ impl Lease {
 
 /// The newest lease of each length.
 #[derive(Default)]
-pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<Supply>>>);
+pub(crate) struct Leases(Mutex<HashMap<Duration, Arc<LeaseCache>>>);
 
-struct Supply {
+/// The leases of one length.
+struct LeaseCache {
     ttl: Duration,
     newest: Mutex<Option<Newest>>,
     granting: Arc<tokio::sync::Mutex<()>>,
@@ -184,36 +193,32 @@ struct Newest {
 }
 
 impl Leases {
-    /// A lease that lasts for the term, counted from `start`, and has room for the claim's key.
+    /// A lease that lasts for the lifetime, counted from `start`, and has room for the claim's key.
     pub(crate) async fn get(
         &self,
         connection: &Connection,
         claim: ClaimId,
-        term: Term,
+        lifetime: Lifetime,
         start: Instant,
     ) -> Result<Lease> {
-        let supply = self.supply(term.length);
-        if let Some((lease, keys)) = supply.reserve(claim, term.least, start) {
-            if lease.left_at(start) < term.usual + GRANT_AHEAD || keys > MAX_KEYS / 2 {
-                self.grant_ahead(connection, term.length);
+        let cache = self.cache(lifetime.length);
+        if let Some((lease, keys)) = cache.reserve(claim, lifetime.least, start) {
+            if lease.left_at(start) < lifetime.usual + GRANT_AHEAD || keys > MAX_KEYS / 2 {
+                self.grant_ahead(connection, lifetime.length);
             }
             return Ok(lease);
         }
-        let _turn = supply.granting.lock().await;
-        match supply.reserve(claim, term.least, start) {
+        let _granting = cache.granting.lock().await;
+        match cache.reserve(claim, lifetime.least, start) {
             Some((lease, _)) => Ok(lease),
-            None => {
-                supply
-                    .grant(connection.client.lease_client(), Some(claim))
-                    .await
-            }
+            None => cache.grant(&connection.client, Some(claim)).await,
         }
     }
 
     /// Frees the room of a claim whose key is gone, so that short holds use up no leases.
-    pub(crate) fn vacate(&self, claim: ClaimId) {
-        for supply in self.0.lock().values() {
-            if let Some(newest) = &mut *supply.newest.lock() {
+    pub(crate) fn remove_claim(&self, claim: ClaimId) {
+        for cache in self.0.lock().values() {
+            if let Some(newest) = &mut *cache.newest.lock() {
                 newest.claims.remove(&claim);
             }
         }
@@ -221,16 +226,16 @@ impl Leases {
 
     /// Gets a lease ready for claims of this length, unless one is on its way.
     pub(crate) fn grant_ahead(&self, connection: &Connection, length: Duration) {
-        let supply = self.supply(length);
-        let Ok(turn) = supply.granting.clone().try_lock_owned() else {
+        let cache = self.cache(length);
+        let Ok(granting) = cache.granting.clone().try_lock_owned() else {
             return;
         };
-        let client = connection.client.lease_client();
+        let client = connection.client.clone();
         connection.spawn(async move {
-            if let Err(error) = supply.grant(client, None).await {
+            if let Err(error) = cache.grant(&client, None).await {
                 tracing::debug!(%error, "could not get an etcd lease ahead of need");
             }
-            drop(turn);
+            drop(granting);
         });
     }
 
@@ -239,24 +244,24 @@ impl Leases {
         self.0.lock().clear();
     }
 
-    fn supply(&self, length: Duration) -> Arc<Supply> {
+    fn cache(&self, length: Duration) -> Arc<LeaseCache> {
         let ttl = Duration::from_secs((length + LEAST_SURPLUS).as_millis().div_ceil(1000) as u64);
         let mut by_ttl = self.0.lock();
-        if let Some(supply) = by_ttl.get(&ttl) {
-            return supply.clone();
+        if let Some(cache) = by_ttl.get(&ttl) {
+            return cache.clone();
         }
         let now = Instant::now();
-        by_ttl.retain(|ttl, supply| Arc::strong_count(supply) > 1 || supply.lasts(*ttl / 2, now));
-        let supply = Supply {
+        by_ttl.retain(|ttl, cache| Arc::strong_count(cache) > 1 || cache.lasts(*ttl / 2, now));
+        let cache = LeaseCache {
             ttl,
             newest: Mutex::default(),
             granting: Arc::default(),
         };
-        by_ttl.entry(ttl).or_insert(Arc::new(supply)).clone()
+        by_ttl.entry(ttl).or_insert(Arc::new(cache)).clone()
     }
 }
 
-impl Supply {
+impl LeaseCache {
     fn lasts(&self, least: Duration, start: Instant) -> bool {
         let newest = self.newest.lock();
         newest
@@ -274,13 +279,9 @@ impl Supply {
         })
     }
 
-    async fn grant(&self, mut client: LeaseClient, first: Option<ClaimId>) -> Result<Lease> {
+    async fn grant(&self, client: &LoggedInClient, first: Option<ClaimId>) -> Result<Lease> {
         let lease = Lease::ending_in(self.ttl);
-        let options = LeaseGrantOptions::new().with_id(lease.id);
-        client
-            .grant(self.ttl.as_secs() as i64, Some(options))
-            .await
-            .map_err(from_driver)?;
+        grant(client, lease.id, self.ttl.as_secs() as i64).await?;
         let claims = HashSet::from_iter(first);
         *self.newest.lock() = Some(Newest { lease, claims });
         Ok(lease)
