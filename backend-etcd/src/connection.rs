@@ -1,9 +1,11 @@
 //! A connection to one member that can serve, and how it is dialled.
+//!
+//! We choose the member, because the driver would spread requests over all, dead or alive.
 
 use std::sync::Arc;
 
 use distlock_core::backend::{
-    Batcher, Credentials, Dialer, ManagedConnection, TlsOptions, async_trait,
+    Batcher, Credentials, Dialer, ManagedConnection, RoundRobin, TlsOptions, async_trait,
 };
 use distlock_core::{Error, Result};
 use etcd_client::{Client, ConnectOptions, GetOptions, TxnOpResponse};
@@ -18,7 +20,6 @@ use crate::error::{
 };
 use crate::layout::Snapshot;
 use crate::login::LoggedInClient;
-use crate::members::RoundRobin;
 use crate::watch::WatchStream;
 
 /// Transactions under way at once: one can be written to disk while the next gathers.

@@ -5,7 +5,6 @@ use std::io;
 
 use distlock_core::{Error, ErrorKind};
 use etcd_client::Error as DriverError;
-use rustls::CertificateError::{NotValidForName, NotValidForNameContext, UnknownIssuer};
 use tonic::{Code, ConnectError, Status};
 
 // etcd gives one code to unrelated errors, and its own client tells them apart by their text.
@@ -132,25 +131,12 @@ fn describe_answer(status: &Status) -> Error {
 }
 
 fn describe_connection_failure(error: &(dyn StdError + 'static)) -> Error {
-    let Some(cause) = find_cause::<io::Error>(error) else {
-        return Error::unavailable("the connection failed");
-    };
-    // Invalid data is how rustls reports a handshake that either side refused.
-    if cause.kind() != io::ErrorKind::InvalidData {
-        return Error::network(cause);
+    match find_cause::<io::Error>(error) {
+        // HTTP/2 passes on an alert that follows the handshake only as text.
+        Some(cause) if cause.to_string().contains("received fatal alert") => {
+            Error::denied("it refused the TLS connection; check tls_cert= and tls_key=")
+        }
+        Some(cause) => Error::network(cause),
+        None => Error::unavailable("the connection failed"),
     }
-    Error::denied(match cause.get_ref().and_then(|it| it.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(UnknownIssuer)) => {
-            "no trusted authority signed its certificate; give the authority's file as tls_ca"
-        }
-        Some(rustls::Error::InvalidCertificate(
-            NotValidForName | NotValidForNameContext { .. },
-        )) => "its certificate is for another name; give that name as tls_server_name",
-        Some(rustls::Error::InvalidCertificate(_)) => {
-            "its certificate cannot be verified; check its dates, and tls_ca"
-        }
-        Some(rustls::Error::InvalidMessage(_)) => "it does not speak TLS; use etcd://",
-        // An alert after the handshake, which HTTP/2 passes on only as text.
-        _ => "it refused the TLS connection; check tls_cert and tls_key",
-    })
 }

@@ -12,7 +12,6 @@ mod inspect;
 mod layout;
 mod lease;
 mod login;
-mod members;
 mod options;
 mod queue;
 mod store;

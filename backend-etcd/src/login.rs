@@ -11,12 +11,12 @@ use tokio::sync::Mutex;
 
 use crate::error::{from_driver, is_expired_login};
 
-/// For one request. Each change to etcd's accounts ends every JWT, and changes come in bursts.
+/// The most logins for one request. Each change to etcd's accounts ends every JWT, and changes come in bursts.
 const MAX_LOGINS: usize = 10;
 
 pub(crate) struct LoggedInClient {
     driver: Client,
-    /// When it ended, and how.
+    /// When the last attempt to log in finished, and its outcome.
     last_login: Mutex<(Instant, Result<()>)>,
 }
 

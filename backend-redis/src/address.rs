@@ -59,8 +59,8 @@ impl Address {
     }
 }
 
-/// The driver expects its host's name in the certificate. With `tls_server_name` that host is not
-/// the one to dial, so the address answers whichever name the driver looks up.
+/// The driver has one host, both to dial and to expect in the certificate. We give it the name for
+/// the certificate, and resolve that name to this address.
 impl AsyncDNSResolver for Address {
     fn resolve<'a, 'b: 'a>(
         &'a self,

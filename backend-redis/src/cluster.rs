@@ -3,30 +3,24 @@
 use std::collections::BTreeSet;
 use std::error::Error as _;
 use std::sync::Arc;
-use std::time::Duration;
 
+use distlock_core::backend::RoundRobin;
 use distlock_core::{Error, Result};
-use futures_util::StreamExt;
 use futures_util::future::join_all;
-use futures_util::stream::FuturesUnordered;
 use redis::{FromRedisValue, InfoDict, ParsingError, RedisError, Value};
-use tokio::time::sleep;
 
 use crate::address::Address;
 use crate::discovery::{DiscoveryConnection, Role};
-use crate::error::{from_driver, more_specific, no_answer};
+use crate::error::from_driver;
 use crate::options::Access;
 use crate::routes::Routes;
 
-/// How long one node has before the next is asked as well.
-const HEAD_START: Duration = Duration::from_millis(250);
-
-/// Takes the first good answer. Each `round` starts at another node, in case one is behind.
+/// Takes the first good answer. Each call starts at another node, in case one is out of date.
 pub(crate) async fn discover(
     access: &Arc<Access>,
     seeds: &[Address],
     known: &Routes,
-    round: usize,
+    next_node: &RoundRobin,
 ) -> Result<Routes> {
     let mut nodes = Vec::new();
     for (seed, servers) in seeds
@@ -36,23 +30,14 @@ pub(crate) async fn discover(
         nodes.extend(servers.unwrap_or_else(|| vec![seed.clone()]));
     }
     nodes.extend((known.members.iter().filter(|node| !seeds.contains(node))).cloned());
-    let first = round % nodes.len();
-    nodes.rotate_left(first);
-    let mut answers = FuturesUnordered::new();
-    for (place, node) in (0..).zip(nodes) {
-        answers.push(async move {
-            sleep(HEAD_START * place).await;
-            ask(DiscoveryConnection::new(access, node, Role::ClusterNode)).await
-        });
-    }
-    let mut failure = no_answer();
-    while let Some(answer) = answers.next().await {
-        match answer {
-            Ok(routes) => return Ok(routes),
-            Err(error) => failure = more_specific(failure, error),
-        }
-    }
-    Err(failure)
+    let ask = |node: &Address| {
+        ask(DiscoveryConnection::new(
+            access,
+            node.clone(),
+            Role::ClusterNode,
+        ))
+    };
+    next_node.first_to_answer(&nodes, ask).await
 }
 
 /// The node that an `ASK` names. It has the request's keys, though not yet their slot.

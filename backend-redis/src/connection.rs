@@ -14,7 +14,7 @@ use redis::{
 use tokio::task::JoinSet;
 
 use crate::address::Address;
-use crate::error::{from_dial, from_driver, too_old};
+use crate::error::{from_dial, from_driver, is_server_wide, too_old};
 use crate::options::{Access, Options};
 use crate::tls::{install_provider, with_certificates};
 use crate::wake::Listener;
@@ -68,6 +68,11 @@ impl Dialer for RedisDialer {
 
     fn is_open(&self, connection: &Connection) -> bool {
         connection.listener.is_open()
+    }
+
+    /// A connection that works is kept, because the server may not grant another.
+    fn is_broken_by(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Unavailable && !is_server_wide(error)
     }
 }
 

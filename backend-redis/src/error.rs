@@ -7,10 +7,6 @@ use std::sync::Arc;
 use distlock_core::Error;
 use distlock_core::ErrorKind::{Denied, Invalid, Unavailable, Unsupported};
 use redis::{ConnectionAddr, ErrorKind as DriverKind, RedisError};
-use rustls::CertificateError::{
-    BadSignature, NotValidForName, NotValidForNameContext, UnknownIssuer,
-};
-use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
 
 const WRONG_LOGIN: &str = "the login was refused; check the user and the password";
 const MISSING_RIGHT: &str = "the user lacks a right; grant it with ACL SETUSER";
@@ -23,7 +19,7 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
         Some([(_, first), ..]) => first.clone().into(),
         _ => error,
     };
-    // The answers that go without a source are our script's own, or mislead.
+    // The early returns leave the driver's error out: it is our script's own, or would mislead.
     let ours = match (error.code(), io_cause(&error)) {
         // In `redis://PASSWORD@host` the password is read as a user, so no user is named here.
         (Some("NOAUTH"), _) => {
@@ -40,7 +36,7 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
         }
         (Some("LAYOUT"), _) => return Error::unsupported(error.detail().unwrap_or_default()),
         (Some(code), _) => from_answer(code, error.detail().unwrap_or_default()),
-        (None, Some(cause)) => from_tls(cause).unwrap_or_else(|| Error::network(cause)),
+        (None, Some(cause)) => Error::network(cause),
         (None, None) => match error.kind() {
             DriverKind::InvalidClientConfig => Error::invalid("the settings cannot be used"),
             DriverKind::UnexpectedReturnType => Error::unsupported("its answer is not understood"),
@@ -53,10 +49,12 @@ pub(crate) fn from_driver(error: impl Into<RedisError>) -> Error {
 
 /// For a failure to connect, or of the `HELLO` that logs in.
 pub(crate) fn from_dial(error: RedisError, server: &ConnectionAddr) -> Error {
-    // A server that does not know HELLO quotes its arguments, and the password is among them.
+    // A server or proxy that does not know HELLO may quote its arguments, with the password.
+    let answer = error.detail().unwrap_or_default().to_lowercase();
+    let quotes_command = answer.contains("unknown command") || answer.contains("hello");
     if error.kind() == DriverKind::RESP3NotSupported
         || error.code() == Some("NOPROTO")
-        || (error.detail()).is_some_and(|detail| detail.contains("unknown command"))
+        || (quotes_command && error.code() != Some("NOAUTH"))
     {
         return too_old();
     }
@@ -87,6 +85,14 @@ fn from_answer(code: &str, detail: &str) -> Error {
         "DENIED" => (Denied, "it takes only local clients; give it a password"),
         "CROSSSLOT" => (Invalid, "it shards its keys; use redis+cluster://"),
         "OOM" => (Unavailable, "it is out of memory; raise maxmemory"),
+        "BUSY" => (
+            Unavailable,
+            "a slow script blocks it; wait, or run SCRIPT KILL",
+        ),
+        "MISCONF" => (
+            Unavailable,
+            "it takes no writes while it cannot save; check its disk",
+        ),
         "READONLY" | "MASTERDOWN" => return no_longer_primary(),
         "MOVED" | "ASK" | "TRYAGAIN" => (Unavailable, "the lock is moving to another node"),
         _ if says("max number of clients") => {
@@ -112,21 +118,15 @@ fn from_answer(code: &str, detail: &str) -> Error {
     Error::new(kind, message)
 }
 
-fn from_tls(cause: &io::Error) -> Option<Error> {
-    Some(match cause.get_ref()?.downcast_ref()? {
-        InvalidCertificate(UnknownIssuer | BadSignature) => Error::denied(
-            "its certificate is not from a trusted authority; give that authority in tls_ca=",
-        ),
-        InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
-            Error::denied("its certificate is for another name; give that name in tls_server_name=")
-        }
-        InvalidCertificate(_) => Error::denied("its certificate cannot be accepted"),
-        AlertReceived(_) => {
-            Error::denied("it refused the TLS handshake; check tls_cert= and tls_key=")
-        }
-        InvalidMessage(_) => Error::unavailable("it did not answer with TLS; try redis://"),
-        _ => return None,
-    })
+/// Whether the server refuses everyone for now, so that a new connection would do no better.
+pub(crate) fn is_server_wide(error: &Error) -> bool {
+    let answer = error
+        .source()
+        .and_then(|it| it.downcast_ref::<RedisError>());
+    matches!(
+        answer.and_then(RedisError::code),
+        Some("BUSY" | "MISCONF" | "OOM")
+    )
 }
 
 fn io_cause(error: &RedisError) -> Option<&io::Error> {
@@ -144,12 +144,4 @@ pub(crate) fn no_longer_primary() -> Error {
 
 pub(crate) fn no_answer() -> Error {
     Error::network(&io::ErrorKind::TimedOut.into())
-}
-
-/// Of the errors of two servers, the one to report: an outage says less than a refusal.
-pub(crate) fn more_specific(earlier: Error, later: Error) -> Error {
-    match earlier.kind() {
-        Unavailable if !earlier.is_server_full() => later,
-        _ => earlier,
-    }
 }

@@ -59,7 +59,7 @@ pub(crate) struct Access {
     pub(crate) driver: ConnectionInfo,
     /// Without these, the driver's own TLS settings stand.
     pub(crate) tls: Option<TlsOptions>,
-    /// What it does not give, the driver's own settings do.
+    /// A user or a password that this lacks is taken from `driver`.
     pub(crate) login: Login,
 }
 

@@ -12,7 +12,6 @@ use tokio::sync::Notify;
 
 use crate::address::Address;
 use crate::discovery::{DiscoveryConnection, Role};
-use crate::error::more_specific;
 use crate::options::SentinelOptions;
 use crate::routes::Routes;
 
@@ -33,8 +32,8 @@ impl Sentinels {
         }
     }
 
-    /// A sentinel that is cut off goes on naming a deposed primary, so the highest epoch wins. Only
-    /// a majority is believed if it goes back, as after the sentinels have been set up anew.
+    /// A sentinel that is cut off goes on naming a deposed primary, so the highest epoch wins. An
+    /// epoch below the known one, as after the sentinels were set up anew, needs a majority's answers.
     pub(crate) async fn discover(&self, known: &Routes) -> Result<Routes> {
         let sentinels = self.connections().await;
         let mut answers = FuturesUnordered::new();
@@ -49,7 +48,7 @@ impl Sentinels {
         {
             match answer {
                 Ok(view) => views.push(view),
-                Err(error) => failure = more_specific(failure, error),
+                Err(error) => failure = failure.or_more_specific(error),
             }
         }
         let least_epoch = if is_majority(&views) { 0 } else { known.epoch };

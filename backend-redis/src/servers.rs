@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use distlock_core::backend::RoundRobin;
 use distlock_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,7 +20,7 @@ use crate::options::{Options, Topology};
 use crate::routes::Routes;
 use crate::sentinel::Sentinels;
 
-/// A managed connection limits one dial. This limits the several that finding a primary takes.
+/// Each dial has its own time limit, but finding a primary can take several dials.
 const STARTUP_TIMEOUT: Duration = Duration::from_millis(4800);
 
 /// The least time between two refreshes of the routes.
@@ -58,7 +59,10 @@ struct Shared {
 enum Discovery {
     Fixed(Address),
     Sentinels(Sentinels),
-    Cluster { seeds: Vec<Address> },
+    Cluster {
+        seeds: Vec<Address>,
+        next_node: RoundRobin,
+    },
 }
 
 struct Refresher {
@@ -71,7 +75,7 @@ impl Servers {
     pub(crate) async fn connect(options: Arc<Options>) -> Result<Self> {
         let servers = Self::new(options, Arc::default());
         let start = async {
-            servers.shared.refresh_routes(0).await?;
+            servers.shared.refresh_routes().await?;
             servers.refresher.lock().recheck_at += SENTINEL_RECHECK;
             // Asking a cluster has tried the login, and one dead node must not fail the rest.
             if !servers.options().is_cluster() {
@@ -97,6 +101,7 @@ impl Servers {
             Topology::Sentinel(it) => Discovery::Sentinels(Sentinels::new(it, refresh.clone())),
             Topology::Cluster { seeds } => Discovery::Cluster {
                 seeds: seeds.clone(),
+                next_node: RoundRobin::default(),
             },
         };
         Self {
@@ -204,22 +209,22 @@ impl Servers {
 
 impl Shared {
     async fn refresh_on_demand(self: Arc<Self>) {
-        for round in 1.. {
+        loop {
             self.refresh.notified().await;
-            if let Err(error) = self.refresh_routes(round).await {
+            if let Err(error) = self.refresh_routes().await {
                 tracing::debug!("cannot find out which Redis servers are primaries: {error:#}");
             }
             sleep(REFRESH_PAUSE).await;
         }
     }
 
-    async fn refresh_routes(&self, round: usize) -> Result<()> {
+    async fn refresh_routes(&self) -> Result<()> {
         let known = self.routes.lock().clone();
         let found = match &self.discovery {
             Discovery::Fixed(server) => Routes::to_primary(server.clone(), 0),
             Discovery::Sentinels(sentinels) => sentinels.discover(&known).await?,
-            Discovery::Cluster { seeds } => {
-                cluster::discover(&self.options.access, seeds, &known, round).await?
+            Discovery::Cluster { seeds, next_node } => {
+                cluster::discover(&self.options.access, seeds, &known, next_node).await?
             }
         };
         let mut routes = self.routes.lock();

@@ -97,8 +97,14 @@ impl Error {
     }
 
     /// An [`ErrorKind::Unavailable`] error that says in plain words how a connection failed.
+    ///
+    /// With the feature `rustls`, a certificate that either side refused is [`ErrorKind::Denied`].
     pub fn network(cause: &io::Error) -> Self {
         use io::ErrorKind::*;
+        #[cfg(feature = "rustls")]
+        if let Some(cause) = cause.get_ref().and_then(|inner| inner.downcast_ref()) {
+            return Self::tls(cause);
+        }
         Self::unavailable(match cause.kind() {
             ConnectionRefused => "nothing listens there; check the port, and that the server runs",
             ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof | NotConnected => {
@@ -114,6 +120,40 @@ impl Error {
         })
     }
 
+    #[cfg(feature = "rustls")]
+    fn tls(cause: &rustls::Error) -> Self {
+        use rustls::CertificateError::*;
+        use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
+        match cause {
+            InvalidCertificate(UnknownIssuer | BadSignature) => Self::denied(
+                "no trusted authority signed its certificate; give the authority's file in tls_ca=",
+            ),
+            InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => Self::denied(
+                "its certificate is for another name; give that name in tls_server_name=",
+            ),
+            InvalidCertificate(_) => {
+                Self::denied("its certificate cannot be verified; check its dates, and tls_ca=")
+            }
+            AlertReceived(_) => {
+                Self::denied("it refused the TLS handshake; check tls_cert= and tls_key=")
+            }
+            InvalidMessage(_) => Self::unavailable(
+                "it did not answer with TLS; check the port, or use the URL's scheme without TLS",
+            ),
+            _ => Self::unavailable("the TLS connection failed"),
+        }
+    }
+
+    /// Of the errors of two servers, the one to report. An outage says less than a refusal does, or
+    /// a server that is full.
+    #[must_use]
+    pub fn or_more_specific(self, later: Self) -> Self {
+        match self.kind() {
+            ErrorKind::Unavailable if !self.is_server_full() => later,
+            _ => self,
+        }
+    }
+
     /// Records the error that caused this one. The message should not repeat it.
     #[must_use]
     pub fn with_source(
@@ -124,11 +164,11 @@ impl Error {
         self
     }
 
-    /// Records whether it is sure that nothing of the call reached the store, as when no connection
-    /// could be made. By default it is not.
+    /// Pass `true` if nothing of the call can have reached the store, as when no connection could be
+    /// made. By default, the client assumes that it may have.
     ///
-    /// An acquire that failed so needs no release. If a release that failed so is sent again and
-    /// finds the claim gone, the client knows that the lock was lost.
+    /// An unsent acquire needs no release. If the retry of an unsent release finds the claim gone,
+    /// the first try cannot have removed it, so the lock was lost.
     #[must_use]
     pub fn with_unsent(mut self, unsent: bool) -> Self {
         self.0.unsent = unsent;

@@ -66,6 +66,8 @@ fn single_server(setup: Setup) -> Target<Testbed> {
         redisson::its_channel_is_left_when_nobody_waits,
         urls::the_path_picks_the_database,
         urls::dragonfly_is_refused_by_name,
+        urls::a_refusal_that_quotes_the_login_shows_no_password,
+        urls::a_busy_server_keeps_its_connection,
         urls::the_drivers_client_and_a_socket_reach_the_same_locks,
         urls::the_wrong_topology_is_named,
     );

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use distlock_conformance::Context;
 use distlock_core::backend::Scope;
-use distlock_core::{Client, ErrorKind};
+use distlock_core::{Client, ErrorKind, Name};
 use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -164,22 +164,63 @@ pub(crate) async fn a_missing_s_or_colon_is_named(
     Ok(())
 }
 
-/// The testbed has no Dragonfly, so a stand-in gives its greeting to every command.
-pub(crate) async fn dragonfly_is_refused_by_name(cx: Context, _: Arc<Testbed>) -> Result<()> {
-    const HELLO: &[u8] =
-        b"%3\r\n+server\r\n+redis\r\n+version\r\n+7.4.0\r\n+dragonfly_version\r\n+df-v1.30.0\r\n";
+/// The URL of a stand-in that takes one connection. It has one answer for `HELLO`, and another for
+/// every other command.
+async fn stand_in(hello: &'static str, other: &'static str) -> Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let url = format!("redis://{}", listener.local_addr()?);
+    let url = format!("redis://:hunter2@{}", listener.local_addr()?);
     tokio::spawn(async move {
         let (requests, mut replies) = listener.accept().await?.0.into_split();
+        drop(listener);
         let mut lines = BufReader::new(requests).lines();
         while let Some(line) = lines.next_line().await? {
             if line.starts_with('*') {
-                replies.write_all(HELLO).await?;
+                let (_length, command) = (lines.next_line().await?, lines.next_line().await?);
+                let is_hello = command.as_deref() == Some("HELLO");
+                let answer = if is_hello { hello } else { other };
+                replies.write_all(answer.as_bytes()).await?;
             }
         }
         anyhow::Ok(())
     });
+    Ok(url)
+}
+
+pub(crate) async fn dragonfly_is_refused_by_name(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    const HELLO: &str =
+        "%3\r\n+server\r\n+redis\r\n+version\r\n+7.4.0\r\n+dragonfly_version\r\n+df-v1.30.0\r\n";
+    let url = stand_in(HELLO, HELLO).await?;
     assert!(fails_as(ErrorKind::Unsupported, cx.open(&url).await).contains("Dragonfly"));
+    Ok(())
+}
+
+pub(crate) async fn a_refusal_that_quotes_the_login_shows_no_password(
+    _: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    for refusal in [
+        "-ERR unknown command 'HELLO', with args beginning with: '3' 'AUTH' 'default' 'hunter2'\r\n",
+        "-ERR Unsupported command: hello 3 AUTH default hunter2\r\n",
+    ] {
+        let url = stand_in(refusal, refusal).await?;
+        let error = RedisStore::connect(&url.parse()?).await.expect_err(refusal);
+        assert!(
+            !format!("{error:#} {error:?}").contains("hunter2"),
+            "{error:?}"
+        );
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+    }
+    Ok(())
+}
+
+pub(crate) async fn a_busy_server_keeps_its_connection(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    let busy = "-BUSY Redis is busy running a script.\r\n";
+    let store = cx
+        .open(&stand_in("%1\r\n+version\r\n+8.0.0\r\n", busy).await?)
+        .await?;
+    for _ in 0..2 {
+        let refused = fails_as(ErrorKind::Unavailable, store.ping(&Name::new("a")?).await);
+        assert!(refused.contains("SCRIPT KILL"), "{refused}");
+    }
     Ok(())
 }

@@ -14,8 +14,8 @@ use super::progress::Progress;
 use super::{Credentials, Login};
 use crate::{Error, ErrorKind, Result};
 
-/// The longest that a dial may take. It is below the client's default timeout, so that the error
-/// of a first connection is the dial's own.
+/// The longest that a dial may take. It is below the client's default timeout, so that a caller
+/// hears why the dial failed before its own time runs out.
 pub const DIAL_TIMEOUT: Duration = Duration::from_millis(4500);
 
 /// Opens connections for a [`ManagedConnection`]. This is the part that a backend writes.
@@ -165,8 +165,10 @@ impl<D: Dialer> ManagedConnection<D> {
         });
         let outcome = tokio::select! {
             biased;
-            outcome = exchange => outcome,
+            // First, so that nothing more is sent, and a dial that was cut short is not taken for
+            // an answer: the next dial must be given longer.
             () = given_up => Err(no_answer()),
+            outcome = exchange => outcome,
         };
         outcome.map_err(|error| error.with_server(self.dialer.server()))
     }
@@ -178,7 +180,7 @@ impl<D: Dialer> ManagedConnection<D> {
             dial.connection()
                 .is_some_and(|open| Arc::ptr_eq(&open, failed))
         };
-        let _closed_after_the_lock = self.latest.lock().take_if(is_failed);
+        let _dropped_outside_the_mutex = self.latest.lock().take_if(is_failed);
     }
 
     /// [Disconnects](Self::disconnect) if an exchange is under way and none has been answered
@@ -193,7 +195,7 @@ impl<D: Dialer> ManagedConnection<D> {
 
     /// Gives up the connection, or the attempt to open it. Exchanges under way fail as unavailable.
     pub fn disconnect(&self) {
-        let _closed_after_the_lock = self.latest.lock().take();
+        let _dropped_last = self.latest.lock().take();
         self.progress.give_up();
         self.given_up.notify_waiters();
     }
@@ -202,7 +204,7 @@ impl<D: Dialer> ManagedConnection<D> {
     async fn dial(&self) -> Result<Arc<D::Connection>> {
         let (mut outcome, replaced) = {
             let mut latest = self.latest.lock();
-            // In this order, since a dial can end between the two looks.
+            // In this order, so that a dial that succeeds between the two checks is kept.
             let is_useful = |dial: &mut Dial<_>| {
                 dial.is_under_way()
                     || (dial.connection()).is_some_and(|it| self.dialer.is_open(&it))

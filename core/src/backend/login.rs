@@ -66,8 +66,16 @@ impl Callback {
         E: Into<BoxError>,
     {
         let boxed = move || callback().map(|got| got.map_err(Into::into)).boxed();
-        // We keep no state that its panic could leave broken, and `StoreUrl` is unwind-safe.
+        // Keeps `StoreUrl` unwind-safe. A panic in the callback leaves none of our state broken.
         Self(Arc::new(AssertUnwindSafe(Box::new(boxed))))
+    }
+
+    /// A panic's message is left out, because it may quote the token.
+    async fn call(&self) -> Result<Credentials> {
+        let calling = AssertUnwindSafe(async { (self.0.0)().await }).catch_unwind();
+        (calling.await)
+            .map_err(|_| Error::unavailable("the credentials callback panicked"))?
+            .map_err(|why| Error::unavailable("the credentials callback failed").with_source(why))
     }
 }
 
@@ -153,9 +161,7 @@ impl Login {
             PasswordSource::File(file) => {
                 Credentials::new(read_password(file).map_err(Error::unavailable)?)
             }
-            PasswordSource::Callback(callback) => (callback.0.0)().await.map_err(|cause| {
-                Error::unavailable("the credentials callback failed").with_source(cause)
-            })?,
+            PasswordSource::Callback(callback) => callback.call().await?,
         };
         credentials.user = credentials.user.or_else(|| self.user.clone());
         Ok(credentials)

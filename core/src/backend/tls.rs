@@ -60,9 +60,10 @@ impl TlsOptions {
         Ok(options)
     }
 
-    /// The name to expect in every server's certificate, in place of the host that is dialled.
+    /// The name to expect in every server's certificate, in place of the host that is dialled. An
+    /// IPv6 address has no brackets, as in a certificate.
     pub fn server_name(&self) -> Option<&str> {
-        self.server_name.as_deref()
+        (self.server_name.as_deref()).map(|name| name.trim_matches(['[', ']']))
     }
 
     /// Reads the files. A failure is [`Unavailable`](crate::ErrorKind::Unavailable), so that the
@@ -82,7 +83,7 @@ impl TlsOptions {
     }
 }
 
-/// Drivers take any other file for an empty list of certificates.
+/// Drivers would read a file that is not PEM as an empty list of certificates, with no error.
 fn read_pem(file: &SecretFile) -> Result<String, String> {
     let text = file.read()?;
     match text.contains("-----BEGIN ") {

@@ -1,14 +1,18 @@
 //! The managed connection, over a dialer whose faults are switched on by hand.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::backend::{DIAL_TIMEOUT, Dialer, Login, ManagedConnection, StoreUrl, async_trait};
+use crate::backend::{
+    DIAL_TIMEOUT, Dialer, Login, ManagedConnection, RoundRobin, StoreUrl, async_trait,
+};
 use crate::{Credentials, Error, ErrorKind, Result};
 
 const DIAL_TIME: Duration = Duration::from_millis(100);
@@ -105,6 +109,90 @@ async fn a_silent_connection_is_given_up_and_an_idle_one_is_kept() {
     assert!(gave_up);
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Unavailable);
     assert_eq!(number(&connection).await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_sent_over_a_connection_that_was_given_up() {
+    let (connection, sent) = (managed(), AtomicU32::new(0));
+    let mut exchange = pin!(connection.exchange(|_| async { Ok(sent.fetch_add(1, SeqCst)) }));
+    assert!((&mut exchange).now_or_never().is_none());
+    sleep(2 * DIAL_TIME).await;
+    connection.disconnect();
+    assert!(exchange.await.is_err());
+    assert_eq!(sent.load(SeqCst), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dial_that_was_cut_short_gets_longer_the_next_time() {
+    let connection = managed();
+    for _ in 0..2 {
+        let mut cut_short = pin!(connection.connect());
+        assert!((&mut cut_short).now_or_never().is_none());
+        connection.disconnect();
+        // The dial's task ends before the caller looks, as it can on several threads.
+        sleep(DIAL_TIME).await;
+        assert!(cut_short.await.is_err());
+    }
+    let mut third = pin!(connection.connect());
+    assert!((&mut third).now_or_never().is_none());
+    // A stall is measured in real time. A first dial gets one second, and a third gets four.
+    std::thread::sleep(Duration::from_millis(1050));
+    assert!(!connection.reconnect());
+}
+
+#[tokio::test]
+async fn a_callback_that_panics_is_named() {
+    async fn broken() -> std::io::Result<Credentials> {
+        panic!("no token")
+    }
+    let url = StoreUrl::parse("any://host").unwrap();
+    let login = url.with_credentials(broken).login().unwrap();
+    let connection = ManagedConnection::<Server>::new(Server::default(), login);
+    let error = connection.connect().await.unwrap_err();
+    assert!(error.to_string().contains("callback panicked"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_servers_refusal_is_reported_only_if_no_other_answers() {
+    let ask = |server: &&'static str| {
+        let server = *server;
+        async move {
+            match server {
+                "refuses" => Err(Error::denied("its certificate has expired")),
+                "down" => Err(Error::unavailable("nothing listens")),
+                "silent" => std::future::pending().await,
+                answers => Ok(answers),
+            }
+        }
+    };
+    let (next, servers) = (RoundRobin::default(), ["refuses", "silent", "a", "b"]);
+    assert_eq!(next.first_to_answer(&servers, ask).await.unwrap(), "a");
+    let fork = next.fork();
+    assert_eq!(fork.first_to_answer(&servers, ask).await.unwrap(), "a");
+    assert_eq!(next.first_to_answer(&servers, ask).await.unwrap(), "b");
+
+    let search = next.first_to_answer(&["refuses", "silent", "down"], ask);
+    let error = timeout(DIAL_TIMEOUT, search).await.unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Denied);
+}
+
+#[cfg(feature = "rustls")]
+#[test]
+fn only_a_refused_certificate_makes_a_tls_failure_denied() {
+    use rustls::Error::{DecryptError, InvalidCertificate, InvalidMessage};
+    let expired = InvalidCertificate(rustls::CertificateError::Expired);
+    let plain_text = InvalidMessage(rustls::InvalidMessage::InvalidContentType);
+    for (cause, kind, words) in [
+        (expired, ErrorKind::Denied, "check its dates"),
+        (plain_text, ErrorKind::Unavailable, "without TLS"),
+        (DecryptError, ErrorKind::Unavailable, "TLS connection"),
+    ] {
+        let error = Error::network(&std::io::Error::other(cause));
+        assert!(
+            error.kind() == kind && error.to_string().contains(words),
+            "{error}"
+        );
+    }
 }
 
 #[test]

@@ -105,3 +105,10 @@ fn certificate_files_are_checked_at_once_and_read_at_each_login() {
     assert_eq!(read.ca, Some(new.clone()));
     assert_eq!(read.cert_and_key, Some((new.clone(), new)));
 }
+
+#[test]
+fn an_ipv6_server_name_is_given_as_a_certificate_has_it() {
+    let url = StoreUrl::parse("any://host?tls_server_name=[::1]").unwrap();
+    let tls = TlsOptions::from_url(&url).unwrap();
+    assert_eq!(tls.server_name(), Some("::1"));
+}
