@@ -1,53 +1,39 @@
-//! Leader election. Start `leader one` and `leader two`, kill the leader, and the standby takes
-//! over. `leader --who` shows who leads.
+//! Leader election. Start `leader one`, `leader two` and `leader three`, even before their store.
+//! Each says who leads. Kill the leader, or restart the store, and they carry on.
 
 use std::env;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use distlock::{Client, ErrorKind, Hold};
+use distlock::{Term, Watch};
 
 const ELECTION: &str = "scheduler/leader";
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let argument = env::args()
-        .nth(1)
-        .context("usage: leader NAME | leader --who")?;
-    let locks = distlock::connect(env::var("DISTLOCK_URL").context("set DISTLOCK_URL")?).await?;
-    match argument.as_str() {
-        "--who" => show_leader(&locks).await,
-        me => campaign(&locks, me).await,
-    }
+    let me = env::args().nth(1).context("usage: leader NAME")?;
+    let locks = distlock::connect_lazy(env::var("DISTLOCK_URL").context("set DISTLOCK_URL")?)?;
+    tokio::spawn(follow(locks.watch(ELECTION)));
+
+    // The ttl is how long a crashed leader goes unreplaced.
+    let candidate = locks.lock(ELECTION).label(me).ttl(Duration::from_secs(3));
+    let stop = tokio::signal::ctrl_c();
+    Ok(candidate.campaign_until(stop, lead).await?)
 }
 
-async fn campaign(locks: &Client, me: &str) -> Result<()> {
-    loop {
-        println!("standing by");
-        // The ttl is how long a crashed leader goes unreplaced.
-        let election = locks.lock(ELECTION).label(me).ttl(Duration::from_secs(3));
-        let Err(error) = election.run(lead).await;
-        match error.kind() {
-            ErrorKind::Lost | ErrorKind::Unavailable => eprintln!("{error}"),
-            _ => return Err(error.into()),
+async fn lead(term: Term) {
+    println!("leading in term {}", term.token());
+    // The leader's work goes here.
+    term.ending().await;
+    println!("stepping down");
+}
+
+async fn follow(mut watch: Watch) {
+    while let Some(state) = watch.next().await {
+        match state.map(|lock| lock.holders.into_iter().find_map(|holder| holder.label)) {
+            Ok(Some(leader)) => println!("leader: {}", leader.escape_debug()),
+            Ok(None) => println!("no leader"),
+            Err(error) => println!("leader unknown: {error}"),
         }
     }
-}
-
-/// Runs until the leadership is lost, when `run` drops it.
-async fn lead(hold: Hold) -> std::convert::Infallible {
-    loop {
-        println!("leading in term {}", hold.token());
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-}
-
-async fn show_leader(locks: &Client) -> Result<()> {
-    let status = locks.status(ELECTION).await?;
-    for (role, claims) in [("leader", status.holders), ("standby", status.waiters)] {
-        for claim in claims {
-            println!("{role}: {}", claim.label.unwrap_or(claim.id).escape_debug());
-        }
-    }
-    Ok(())
 }

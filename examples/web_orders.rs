@@ -1,67 +1,136 @@
-//! A web handler that locks per order: a double click pays once, and other orders do not wait.
+//! A web service that locks per order: a double click pays once, whichever servers it reaches, and
+//! other orders do not wait.
 //!
-//! Start it with an address to listen on, then send `POST /orders/42/pay`.
+//! Start any number as `web_orders ADDRESS orders.db`, then send `POST /orders/42/pay`. `GET /ready`
+//! is the readiness probe. On TERM or Ctrl-C a server finishes its payments, and then exits.
+//!
+//! The orders are in SQLite, so that this runs anywhere. Use the database that your servers share.
 
-use std::collections::HashSet;
 use std::env;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use axum::routing::post;
-use distlock::{Client, ErrorKind};
+use axum::routing::{get, post};
+use distlock::{Client, ErrorKind, Hold};
+use sqlx::SqlitePool;
+use sqlx::sqlite::SqliteConnectOptions;
 use tokio::net::TcpListener;
-use tokio::sync::Mutex;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+type Response = (StatusCode, &'static str);
+
+const TRY_AGAIN: Response = (StatusCode::SERVICE_UNAVAILABLE, "try again");
 
 #[derive(Clone)]
 struct Shop {
     locks: Client,
-    /// Stands for the database that all the servers share.
-    paid: Arc<Mutex<HashSet<u64>>>,
+    db: SqlitePool,
+    /// Each payment under way has a receiver, so that `main` can wait until there is none.
+    payments: watch::Sender<()>,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let address = env::args()
-        .nth(1)
-        .context("usage: web_orders 127.0.0.1:3000")?;
-    let locks = distlock::connect(env::var("DISTLOCK_URL").context("set DISTLOCK_URL")?).await?;
+    let usage = "usage: web_orders 127.0.0.1:3000 orders.db";
+    let (address, file) = env::args().nth(1).zip(env::args().nth(2)).context(usage)?;
     let shop = Shop {
-        locks,
-        paid: Arc::default(),
+        // The server starts even if the store is down, and says so at /ready.
+        locks: distlock::connect_lazy(env::var("DISTLOCK_URL").context("set DISTLOCK_URL")?)?,
+        db: open_orders(&file).await?,
+        payments: watch::Sender::new(()),
     };
+    let routes = Router::new()
+        .route("/orders/{order}/pay", post(pay))
+        .route("/ready", get(ready))
+        .with_state(shop.clone());
 
-    let listener = TcpListener::bind(address).await?;
+    let (listener, stop) = (TcpListener::bind(address).await?, stop_signal()?);
     println!("listening on {}", listener.local_addr()?);
-    let routes = Router::new().route("/orders/{order}/pay", post(pay));
-    Ok(axum::serve(listener, routes.with_state(shop)).await?)
+    let server = axum::serve(listener, routes);
+    server.with_graceful_shutdown(stop).await?;
+    // In this order, because a shutdown takes the locks away from work that is still running.
+    shop.payments.closed().await;
+    Ok(shop.locks.shutdown().await?)
 }
 
-async fn pay(State(shop): State<Shop>, Path(order): Path<u64>) -> (StatusCode, &'static str) {
-    let lock = shop
-        .locks
-        .lock(format!("order/{order}"))
-        .wait(Duration::from_secs(5));
-    let guard = match lock.acquire().await {
+async fn open_orders(file: &str) -> Result<SqlitePool> {
+    let options = SqliteConnectOptions::new().filename(file);
+    let db = SqlitePool::connect_with(options.create_if_missing(true)).await?;
+    let schema = "CREATE TABLE IF NOT EXISTS orders
+        (id BIGINT PRIMARY KEY, paid BOOLEAN NOT NULL, fence BIGINT NOT NULL)";
+    sqlx::query(schema).execute(&db).await?;
+    Ok(db)
+}
+
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+async fn ready(State(shop): State<Shop>) -> Response {
+    match shop.locks.health().await {
+        Ok(()) => (StatusCode::OK, "ready"),
+        Err(error) => failed(error.into()),
+    }
+}
+
+async fn pay(State(shop): State<Shop>, Path(order): Path<i64>) -> Response {
+    let lock = shop.locks.lock(format!("order/{order}"));
+    let guard = match lock.wait(Duration::from_secs(5)).acquire().await {
         Ok(guard) => guard,
         Err(error) if error.kind() == ErrorKind::TimedOut => return (StatusCode::CONFLICT, "busy"),
-        Err(_) => return (StatusCode::SERVICE_UNAVAILABLE, "try again"),
+        Err(error) => return failed(error.into()),
     };
     // A handler is dropped when its caller hangs up, and a payment must not stop midway.
+    let under_way = shop.payments.subscribe();
     let payment = tokio::spawn(async move {
-        let _guard = guard;
-        if shop.paid.lock().await.contains(&order) {
-            return "already paid";
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await; // charging the card
-        shop.paid.lock().await.insert(order);
-        "paid"
+        let response = pay_once(&shop.db, order, &guard).await;
+        drop((guard, under_way));
+        response.unwrap_or_else(failed)
     });
-    match payment.await {
-        Ok(outcome) => (StatusCode::OK, outcome),
-        Err(_) => (StatusCode::INTERNAL_SERVER_ERROR, "failed"),
+    payment.await.unwrap_or_else(|panic| failed(panic.into()))
+}
+
+async fn pay_once(db: &SqlitePool, order: i64, hold: &Hold) -> Result<Response> {
+    // Raises the order's fence while reading it, so that no earlier holder can write afterwards.
+    let read = "INSERT INTO orders VALUES ($1, FALSE, $2)
+        ON CONFLICT (id) DO UPDATE SET fence = $2 WHERE orders.fence < $2 RETURNING paid";
+    let read = sqlx::query_scalar(read).bind(order);
+    let paid: Option<bool> = read.bind(hold.token().get()).fetch_optional(db).await?;
+    if paid.context("a later holder has the order")? {
+        return Ok((StatusCode::OK, "already paid"));
     }
+
+    // The last look before a step that the fence cannot refuse.
+    hold.check()?;
+    charge_card(order).await;
+
+    // This process may have been paused since that look, so the database has the last word.
+    let write = sqlx::query("UPDATE orders SET paid = TRUE WHERE id = $1 AND fence = $2");
+    let written = write.bind(order).bind(hold.token().get()).execute(db);
+    let is_written = written.await?.rows_affected() == 1;
+    anyhow::ensure!(is_written, "a later holder has the order");
+    Ok((StatusCode::OK, "paid"))
+}
+
+/// Stands for the payment provider. Give it the order as an idempotency key: if a server dies or is
+/// paused here, the next holder charges again.
+async fn charge_card(order: i64) {
+    println!("charging order {order}");
+    tokio::time::sleep(Duration::from_millis(500)).await;
+}
+
+fn failed(error: anyhow::Error) -> Response {
+    eprintln!("{error:#}");
+    TRY_AGAIN
 }

@@ -13,6 +13,7 @@
 //! # Ok(()) }
 //! ```
 
+mod election;
 mod guard;
 mod lock;
 
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 
+pub use self::election::Term;
 pub use self::guard::{Guard, Hold};
 pub use self::lock::{Lock, Owner};
 use crate::{ClaimStatus, ClientBuilder, Error, Limits, LockStatus, Result, Ticket, Token};
@@ -91,6 +93,14 @@ impl Client {
         self.driver.block_on(self.client.status(name))
     }
 
+    /// A lock's present holders, and then each change of holders: see [`crate::Watch::next`].
+    pub fn watch(&self, name: impl AsRef<str>) -> Watch {
+        Watch {
+            watch: self.client.watch(name),
+            driver: self.driver.clone(),
+        }
+    }
+
     /// The locks that are held and whose names start with `prefix`. It ends after an error.
     pub fn list(&self, prefix: impl Into<String>) -> impl Iterator<Item = Result<LockStatus>> {
         let (mut listing, mut page) = (Some(self.client.list(prefix)), Vec::new().into_iter());
@@ -122,6 +132,22 @@ impl Client {
     /// Ends every hold and every wait, releases their claims, and waits for that.
     pub fn shutdown(&self) -> Result<()> {
         self.driver.block_on(self.client.shutdown())
+    }
+}
+
+/// The states of one lock, as an iterator that blocks until the next: see [`crate::Watch`].
+#[derive(Debug)]
+#[must_use = "nothing is watched until next is called"]
+pub struct Watch {
+    watch: crate::Watch,
+    driver: Driver,
+}
+
+impl Iterator for Watch {
+    type Item = Result<LockStatus>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.driver.block_on(self.watch.next())
     }
 }
 

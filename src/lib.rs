@@ -48,6 +48,7 @@ pub use crate::connect::{connect, connect_with_credentials, open, open_with_cred
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/elections.md")]
 #[doc = include_str!("../docs/credentials.md")]
 #[doc = include_str!("../docs/from-redisson.md")]
 #[doc = include_str!("../docs/writing-a-backend.md")]

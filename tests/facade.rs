@@ -231,3 +231,22 @@ mod blocking {
             .map(drop)
     }
 }
+
+#[cfg(feature = "blocking")]
+#[test]
+fn a_blocking_leader_can_make_blocking_calls_and_is_watched() -> Result<()> {
+    let locks = distlock::blocking::connect("memory://")?;
+    let (mut watch, mut terms) = (locks.watch("a"), 0);
+    locks.lock("a").campaign(|term| {
+        let mut states = watch.by_ref().flatten().flat_map(|lock| lock.holders);
+        assert!(states.any(|leader| leader.token == Some(term.token())));
+        assert!(term.renew().is_ok() && !term.is_ending());
+        terms += 1;
+        if terms == 2 {
+            assert!(locks.shutdown().is_ok());
+            term.ending();
+        }
+    })?;
+    assert!(terms == 2 && watch.next().is_none());
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! The trait.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -114,11 +115,17 @@ impl DistLock for SqliteStore {
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        let found = self.reader.queues(std::slice::from_ref(name)).await?.pop();
-        Ok(match found {
-            Some((name, queue)) => queue?.status(name),
-            None => LockStatus::new(name.clone(), Vec::new()),
-        })
+        let mut locks = self.inspect_many(std::slice::from_ref(name)).await?;
+        locks.remove(0)
+    }
+
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        let mut queues = HashMap::<_, _>::from_iter(self.reader.queues(names).await?);
+        let status = |name: &Name| match queues.remove(name) {
+            Some(queue) => Ok(queue?.status(name.clone())),
+            None => Ok(LockStatus::new(name.clone(), Vec::new())),
+        };
+        Ok(names.iter().map(status).collect())
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {

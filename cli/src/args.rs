@@ -15,6 +15,7 @@ Examples:
   distlock run -n sync -c 'rsync -a src/ dst/ && date >synced'
   distlock run --permits 3 uploads -- ./upload.sh
   distlock status deploy
+  distlock watch scheduler
   distlock force-release deploy
 
 In the crontab of several hosts, to run on one of them:
@@ -113,6 +114,14 @@ pub(crate) enum Command {
         /// The lock
         name: String,
         /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print who holds a lock, and a new line whenever that changes
+    Watch {
+        /// The lock
+        name: String,
+        /// Print each line as status --json does, for scripts
         #[arg(long)]
         json: bool,
     },

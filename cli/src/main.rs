@@ -13,6 +13,7 @@ mod store;
 mod text;
 mod ticket;
 mod wait;
+mod watch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -47,6 +48,7 @@ async fn dispatch(store: &StoreArgs, command: Command) -> Outcome {
         Command::Renew { ticket } => ticket::renew(&store.url()?, &ticket).await,
         Command::Release { ticket } => ticket::release(&store.url()?, &ticket).await,
         Command::Status { name, json } => admin::status(&store.url()?, &name, json).await,
+        Command::Watch { name, json } => watch::watch(&store.url()?, &name, json).await,
         Command::List { prefix, json } => {
             admin::list(&store.url()?, prefix.unwrap_or_default(), json).await
         }

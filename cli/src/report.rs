@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use comfy_table::{Table, presets};
-use distlock::{ClaimStatus, LockStatus, Mode};
+use distlock::{ClaimStatus, Error, LockStatus, Mode};
 use serde_json::{Value, json};
 
 use crate::text::printable;
@@ -72,6 +72,11 @@ pub(crate) fn roughly(time: Duration) -> String {
 pub(crate) fn json(lock: &LockStatus) -> Value {
     let claims = |claims: &[ClaimStatus]| claims.iter().map(claim_json).collect::<Value>();
     json!({ "name": lock.name.as_str(), "holders": claims(&lock.holders), "waiters": claims(&lock.waiters) })
+}
+
+/// The holders are unknown, which `null` tells from none.
+pub(crate) fn json_of_outage(name: &str, error: &Error) -> Value {
+    json!({ "name": name, "holders": null, "waiters": null, "error": format!("{error:#}") })
 }
 
 fn claim_json(claim: &ClaimStatus) -> Value {

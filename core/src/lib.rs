@@ -16,7 +16,7 @@ mod token;
 
 pub use crate::backend::{Credentials, DistLock, Limits};
 pub use crate::client::{
-    Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Ticket, Watchdog,
+    Client, ClientBuilder, Guard, Hold, Listing, Lock, Owner, Term, Ticket, Watch, Watchdog,
 };
 pub use crate::error::{CheckedRunError, Error, ErrorKind, Result, RunError};
 pub use crate::memory::MemoryStore;

@@ -1,13 +1,17 @@
 //! Runs each example as its docs say to.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use distlock_testbed::{Setup, Testbed};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 fn example(program: impl AsRef<OsStr>, url: &str, args: &[&str]) -> Command {
@@ -29,22 +33,27 @@ fn file_store() -> Result<(TempDir, String)> {
     Ok((folder, url))
 }
 
-/// An example that runs until it is killed.
-struct Running(Child);
+/// An example that runs until it is stopped, and the lines that it prints.
+struct Running(Child, Receiver<String>);
 
 impl Running {
     fn start(mut command: Command) -> Result<Self> {
-        Ok(Self(command.stdout(Stdio::piped()).spawn()?))
+        let mut child = command.stdout(Stdio::piped()).spawn()?;
+        let mut output = BufReader::new(child.stdout.take().context("no pipe")?).lines();
+        let (printed, lines) = mpsc::channel();
+        std::thread::spawn(move || output.try_for_each(|line| printed.send(line.ok()?).ok()));
+        Ok(Self(child, lines))
     }
 
-    fn rest_of_line(&mut self, start: &str) -> Result<String> {
-        let lines = BufReader::new(self.0.stdout.as_mut().context("no pipe")?).lines();
-        let mut rests = lines
-            .map_while(Result::ok)
-            .filter_map(|line| line.strip_prefix(start).map(str::to_owned));
-        rests
-            .next()
-            .with_context(|| format!("it ended without saying {start:?}"))
+    /// Skips to the next line that starts so.
+    fn rest_of_line(&self, start: &str) -> Result<String> {
+        std::iter::from_fn(|| self.1.recv_timeout(Duration::from_secs(60)).ok())
+            .find_map(|line| line.strip_prefix(start).map(str::to_owned))
+            .with_context(|| format!("it never said {start:?}"))
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.0.id().try_into()?), signal)?)
     }
 }
 
@@ -91,27 +100,58 @@ fn stock_is_oversold_without_the_lock() -> Result<()> {
     Ok(())
 }
 
+/// Waits until all the copies name the same leader, who is one of them.
+fn agreed_leader(copies: &BTreeMap<&str, Running>) -> Result<String> {
+    let (mut named, began) = (BTreeMap::new(), Instant::now());
+    loop {
+        for (name, copy) in copies {
+            let views = copy.1.try_iter().filter(|line| line.contains("leader"));
+            named.extend(views.map(|view| (name, view)));
+        }
+        let all_name = |leader: &&&str| {
+            let view = format!("leader: {leader}");
+            named.values().filter(|&it| *it == view).count() == copies.len()
+        };
+        if let Some(leader) = copies.keys().find(all_name) {
+            return Ok(leader.to_string());
+        }
+        ensure!(began.elapsed().as_secs() < 60, "they say {named:?}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 #[tokio::test]
-async fn the_standby_takes_over_from_a_killed_leader() -> Result<()> {
+async fn three_copies_keep_a_leader_through_a_kill_and_a_restart_of_the_store() -> Result<()> {
     let testbed = Testbed::new(Setup::Redis);
     let url = testbed.url("election").await?;
-    let leader = |argument| example(env!("CARGO_BIN_EXE_leader"), &url, &[argument]);
-
-    let mut one = Running::start(leader("one"))?;
-    let first_term: i64 = one.rest_of_line("leading in term ")?.parse()?;
-    let mut two = Running::start(leader("two"))?;
-    let began = Instant::now();
-    while output_of(leader("--who"))? != "leader: one\nstandby: two\n" {
-        ensure!(
-            began.elapsed() < Duration::from_secs(30),
-            "the standby never showed"
-        );
+    testbed.kill(0).await?;
+    let mut copies = BTreeMap::new();
+    for name in ["one", "two", "three"] {
+        let copy = example(env!("CARGO_BIN_EXE_leader"), &url, &[name]);
+        copies.insert(name, Running::start(copy)?);
     }
+    let all_see_the_outage = |copies: &BTreeMap<_, Running>| {
+        (copies.values()).try_for_each(|copy| copy.rest_of_line("leader unknown").map(drop))
+    };
+    all_see_the_outage(&copies)?;
+    testbed.heal().await?;
 
-    drop(one);
-    assert!(two.rest_of_line("leading in term ")?.parse::<i64>()? > first_term);
-    assert_eq!(output_of(leader("--who"))?, "leader: two\n");
-    Ok(())
+    copies.remove(&*agreed_leader(&copies)?);
+    let second = agreed_leader(&copies)?;
+
+    testbed.kill(0).await?;
+    // In either order.
+    let mut awaited = vec!["stepping down", "leader unknown"];
+    while !awaited.is_empty() {
+        let line = copies[&*second].rest_of_line("")?;
+        awaited.retain(|start| !line.starts_with(start));
+    }
+    testbed.heal().await?;
+
+    let mut third = (copies.remove(&*agreed_leader(&copies)?)).context("no leader")?;
+    third.signal(Signal::SIGINT)?;
+    assert!(third.0.wait()?.success());
+    agreed_leader(&copies).map(drop)
 }
 
 #[test]
@@ -125,28 +165,99 @@ fn the_table_refuses_a_stale_holder() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_double_click_pays_once() -> Result<()> {
-    let (_folder, url) = file_store()?;
-    let mut server = Running::start(example(
-        env!("CARGO_BIN_EXE_web_orders"),
-        &url,
-        &["127.0.0.1:0"],
-    ))?;
-    let address = server.rest_of_line("listening on ")?;
+/// One process of `web_orders`.
+struct Server {
+    process: Running,
+    address: String,
+}
 
-    let send = |order: u64| -> Result<TcpStream> {
-        let mut stream = TcpStream::connect(&address)?;
-        write!(stream, "POST /orders/{order}/pay HTTP/1.0\r\n\r\n")?;
+impl Server {
+    fn start(folder: &TempDir, url: &str) -> Result<Self> {
+        let args = ["127.0.0.1:0", "orders.db"];
+        let mut command = example(env!("CARGO_BIN_EXE_web_orders"), url, &args);
+        command.current_dir(folder);
+        let process = Running::start(command)?;
+        let address = process.rest_of_line("listening on ")?;
+        Ok(Self { process, address })
+    }
+
+    fn send(&self, request: &str) -> Result<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address)?;
+        write!(stream, "{request} HTTP/1.0\r\n\r\n")?;
         Ok(stream)
-    };
+    }
+
+    fn pay(&self, order: u64) -> Result<TcpStream> {
+        self.send(&format!("POST /orders/{order}/pay"))
+    }
+
+    /// Returns while the card is being charged.
+    fn start_paying(&self, order: u64) -> Result<TcpStream> {
+        let stream = self.pay(order)?;
+        (self.process).rest_of_line(&format!("charging order {order}"))?;
+        Ok(stream)
+    }
+}
+
+/// The status and the body.
+fn answer(mut stream: TcpStream) -> Result<String> {
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    let parts = response.split(' ').nth(1).zip(response.lines().last());
+    let (status, body) = parts.context("no answer")?;
+    Ok(format!("{status} {body}"))
+}
+
+fn two_servers() -> Result<(TempDir, String, [Server; 2])> {
+    let (folder, url) = file_store()?;
+    let servers = [Server::start(&folder, &url)?, Server::start(&folder, &url)?];
+    Ok((folder, url, servers))
+}
+
+#[test]
+fn a_double_click_on_two_servers_pays_once() -> Result<()> {
+    let (_folder, _, [a, b]) = two_servers()?;
     let mut answers = Vec::new();
-    for mut stream in [send(1)?, send(1)?, send(2)?] {
-        let mut response = String::new();
-        stream.read_to_string(&mut response)?;
-        answers.push(response.lines().last().context("no answer")?.to_owned());
+    for stream in [a.pay(1)?, b.pay(1)?, b.pay(2)?] {
+        answers.push(answer(stream)?);
     }
     answers.sort();
-    assert_eq!(answers, ["already paid", "paid", "paid"]);
+    assert_eq!(answers, ["200 already paid", "200 paid", "200 paid"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_paused_server_cannot_write_after_the_next_holder() -> Result<()> {
+    let (_folder, url, [a, b]) = two_servers()?;
+    let locks = distlock::connect(url).await?;
+    let stale = a.start_paying(1)?;
+    a.process.signal(Signal::SIGSTOP)?;
+    // In place of waiting for its lease to run out.
+    assert_eq!(locks.force_release("order/1", None).await?.len(), 1);
+    assert_eq!(answer(b.pay(1)?)?, "200 paid");
+    a.process.signal(Signal::SIGCONT)?;
+    assert_eq!(answer(stale)?, "503 try again");
+    Ok(())
+}
+
+#[test]
+fn a_stopped_server_finishes_a_payment_whose_caller_has_gone() -> Result<()> {
+    let (_folder, _, [mut a, b]) = two_servers()?;
+    drop(a.start_paying(1)?);
+    a.process.signal(Signal::SIGTERM)?;
+    assert!(a.process.0.wait()?.success());
+    assert_eq!(answer(b.pay(1)?)?, "200 already paid");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_server_is_ready_once_its_store_is() -> Result<()> {
+    let (folder, testbed) = (TempDir::new()?, Testbed::new(Setup::Redis));
+    let url = testbed.url("shop").await?;
+    testbed.kill(0).await?;
+    let server = Server::start(&folder, &url)?;
+    assert_eq!(answer(server.send("GET /ready")?)?, "503 try again");
+    testbed.heal().await?;
+    assert_eq!(answer(server.send("GET /ready")?)?, "200 ready");
     Ok(())
 }

@@ -69,8 +69,8 @@ impl Deref for Guard {
 /// A view of a held lock: see [`crate::Hold`].
 #[derive(Clone, Debug)]
 pub struct Hold {
-    hold: crate::Hold,
-    driver: Driver,
+    pub(super) hold: crate::Hold,
+    pub(super) driver: Driver,
 }
 
 impl Hold {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use distlock_testbed::{Setup, Testbed};
 use serde_json::{Value, json};
 
-use crate::shell::{JOB, Shell};
+use crate::shell::{JOB, Shell, eventually};
 
 #[test]
 fn list_shows_locks_in_order_for_people_and_scripts() {
@@ -121,4 +121,41 @@ fn help_has_examples_and_exit_codes_but_no_password() {
 fn completions_load_in_bash() {
     let out = Shell::on_sqlite().out("source <(distlock completions bash) && complete -p distlock");
     assert!(out.contains("_distlock"), "{out}");
+}
+
+#[test]
+fn watch_prints_each_holder_at_once_for_people_and_scripts() {
+    let shell = Shell::on_sqlite();
+    let _text = shell.start("distlock watch a >text");
+    let _json = shell.start("distlock watch a --json >json");
+    shell.await_text("text", "a is free\n");
+    let free = shell.out("distlock status a --json");
+    shell.await_text("json", &free);
+
+    shell.out("distlock acquire --lease 1m --label me a");
+    let token = &shell.status("a")["holders"][0]["token"];
+    let both = format!("a is free\na is held by me with token {token}\n");
+    shell.await_text("text", &both);
+    let second: Value = eventually("a second line", || {
+        serde_json::from_str(shell.read("json")?.lines().nth(1)?).ok()
+    });
+    assert_eq!(&second["holders"][0]["token"], token);
+    assert_eq!(shell.out("distlock watch '' || echo $?"), "2\n");
+}
+
+#[tokio::test]
+async fn watch_waits_out_an_outage_and_says_so() -> Result<()> {
+    let redis = Testbed::new(Setup::Redis);
+    let shell = Shell::on(redis.bare_url().await?);
+    let line = |number| {
+        eventually("another line", || {
+            serde_json::from_str::<Value>(shell.read("json")?.lines().nth(number)?).ok()
+        })
+    };
+    redis.kill(0).await?;
+    let _watch = shell.start("distlock watch a --json >json");
+    assert!(line(0)["holders"].is_null() && line(0)["error"].is_string());
+    redis.heal().await?;
+    assert_eq!(line(1)["holders"], json!([]));
+    Ok(())
 }

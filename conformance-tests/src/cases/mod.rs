@@ -25,6 +25,7 @@ mod ticket_processes;
 mod tickets;
 mod tokens;
 mod watchdog;
+mod watching;
 
 use crate::case::Case;
 
@@ -45,6 +46,7 @@ const TOPICS: &[&[Case]] = &[
     #[cfg(feature = "harness")]
     ticket_processes::CASES,
     tickets::CASES,
+    watching::CASES,
     operate::CASES,
     several::CASES,
     hold_bounds::CASES,

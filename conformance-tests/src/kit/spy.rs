@@ -90,6 +90,10 @@ impl DistLock for Spy {
         self.store.inspect(name).await
     }
 
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        self.store.inspect_many(names).await
+    }
+
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         self.store.list(prefix, cursor).await
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
 use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed, StoreIdentity};
@@ -98,6 +99,15 @@ pub trait DistLock: Send + Sync + 'static {
         Err(Error::unsupported(
             "this store cannot show who holds a lock",
         ))
+    }
+
+    /// Like [`inspect`](Self::inspect) for each of up to 250 different names, in their order. The
+    /// client calls it a few times a second for the locks that it watches.
+    ///
+    /// The default calls `inspect` for all at once. Override it if those calls share no round trip.
+    /// An error about one lock goes in that lock's place. A claim's `time_left` may be left out.
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        Ok(join_all(names.iter().map(|name| self.inspect(name))).await)
     }
 
     /// One page of the locks that have live claims and whose names start with `prefix`.

@@ -76,7 +76,7 @@ impl Client {
             .await
     }
 
-    fn with_token_base(&self, mut status: LockStatus) -> Result<LockStatus> {
+    pub(super) fn with_token_base(&self, mut status: LockStatus) -> Result<LockStatus> {
         for token in status
             .holders
             .iter_mut()

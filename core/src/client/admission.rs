@@ -28,11 +28,13 @@ pub(super) enum Class {
     /// Releases, and operators' calls.
     Release,
     NewClaim,
+    /// Reads the locks that are watched.
+    Watch,
     /// Any request after its first try has failed.
     Retry,
 }
 
-const CLASSES: usize = 4;
+const CLASSES: usize = 5;
 
 #[derive(Default)]
 pub(super) struct Admission {
@@ -169,7 +171,7 @@ impl State {
             // A held lock is worth a try, whatever happened to other requests.
             Class::Renewal => false,
             // The server that is down may not be this lock's.
-            Class::Release | Class::NewClaim => !self.sharded,
+            Class::Release | Class::NewClaim | Class::Watch => !self.sharded,
             Class::Retry => true,
         };
         if self.outage.is_some() && waits_out_outage {

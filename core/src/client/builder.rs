@@ -94,6 +94,7 @@ impl ClientBuilder {
         };
         runtime.spawn(watchdog.run(timeout, keep_alive));
         Ok(Client {
+            watch_poller: Arc::default(),
             _wait_before_exit: Arc::new(WaitBeforeExit(claims.pending_releases.clone())),
             shared: Arc::new(Shared {
                 claims,

@@ -10,6 +10,7 @@ use super::pending_releases::WaitBeforeExit;
 use super::shared::Shared;
 use super::ticket::Ticket;
 use super::ticket_requests::TicketRequests;
+use super::watch_poller::WatchPoller;
 use crate::{Limits, Result};
 
 /// Takes locks in one store. Make one per process and clone it: clones share their connections and
@@ -21,6 +22,7 @@ use crate::{Limits, Result};
 #[derive(Clone)]
 pub struct Client {
     pub(super) shared: Arc<Shared>,
+    pub(super) watch_poller: Arc<WatchPoller>,
     pub(super) _wait_before_exit: Arc<WaitBeforeExit>,
 }
 
@@ -70,7 +72,7 @@ impl Client {
 
     /// Ends every hold and every wait of this client and its clones, releases their claims, and waits
     /// for that. Guards and waiters get [`Lost`](crate::ErrorKind::Lost), and new acquisitions are
-    /// refused. Tickets keep their locks.
+    /// refused. Watches and campaigns end. Tickets keep their locks.
     ///
     /// An error means that some claim is left to expire. If this is cancelled, the releases go on.
     pub async fn shutdown(&self) -> Result<()> {

@@ -1,8 +1,11 @@
 //! The holder's view of its locks.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::{select_all, try_join_all};
@@ -136,6 +139,20 @@ impl Hold {
             .owner
             .get_or_init(|| Owner::holding(self.0.shared.clone(), self.entries()))
             .clone()
+    }
+
+    /// Runs the work, and drops it if the lock is lost first.
+    pub(super) async fn while_held<F: Future>(&self, work: F) -> Result<F::Output> {
+        let (mut work, mut lost) = (pin!(work), pin!(self.lost()));
+        poll_fn(|cx| match lost.as_mut().poll(cx) {
+            Poll::Ready(error) => Poll::Ready(Err(error)),
+            // The clock is read too: after a stall, the work can wake before the timer fires.
+            Poll::Pending => self.check().map_or_else(
+                |error| Poll::Ready(Err(error)),
+                |()| work.as_mut().poll(cx).map(Ok),
+            ),
+        })
+        .await
     }
 
     pub(super) fn mark_released(&self) {

@@ -1,10 +1,7 @@
 //! The request that a user builds and then sends.
 
 use std::fmt;
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -28,7 +25,7 @@ use crate::{CheckedRunError, Error, ErrorKind, Name, Result, RunError};
 #[derive(Clone)]
 #[must_use = "nothing is locked until acquire, try_acquire or run is awaited"]
 pub struct Lock {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     owner: Option<Owner>,
     names: Result<Vec<Name>>,
     options: Options,
@@ -214,19 +211,8 @@ impl Lock {
     ) -> Result<(F::Output, Option<Error>), RunError> {
         let mut guard = self.acquire().await.map_err(RunError::NotAcquired)?;
         guard.keeps_min_hold = is_success.is_none();
-        let value = {
-            let (mut work, mut lost) = (pin!(work(guard.hold())), pin!(guard.lost()));
-            poll_fn(|cx| match lost.as_mut().poll(cx) {
-                Poll::Ready(error) => Poll::Ready(Err(error)),
-                // The clock is read too: after a stall, the work can wake before the timer fires.
-                Poll::Pending => guard.check().map_or_else(
-                    |error| Poll::Ready(Err(error)),
-                    |()| work.as_mut().poll(cx).map(Ok),
-                ),
-            })
-            .await
-            .map_err(RunError::Interrupted)?
-        };
+        let value = guard.while_held(work(guard.hold())).await;
+        let value = value.map_err(RunError::Interrupted)?;
         guard.keeps_min_hold = is_success.is_none_or(|is_success| is_success(&value));
         let failure = guard.release().await.err().inspect(|error| {
             tracing::warn!(%error, "the work finished, but its lock was not released cleanly");

@@ -3,11 +3,15 @@
 //! The modules are listed from the top layer down, and import only from those below them.
 
 // What users see.
+mod watch;
+
 mod admin;
 mod builder;
 
 #[allow(clippy::module_inception)]
 mod client;
+
+mod election;
 
 mod lock;
 
@@ -18,6 +22,7 @@ mod hold;
 // Taking locks, and keeping them.
 mod acquire;
 mod ticket_requests;
+mod watch_poller;
 mod watchdog;
 
 mod options;
@@ -48,9 +53,11 @@ mod timing;
 pub use self::admin::Listing;
 pub use self::builder::ClientBuilder;
 pub use self::client::Client;
+pub use self::election::Term;
 pub use self::guard::Guard;
 pub use self::hold::Hold;
 pub use self::lock::Lock;
 pub use self::owner::Owner;
 pub use self::ticket::Ticket;
+pub use self::watch::Watch;
 pub use self::watchdog::Watchdog;

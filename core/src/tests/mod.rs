@@ -3,6 +3,7 @@
 mod batcher;
 mod client;
 mod connection;
+mod elections;
 mod login;
 #[cfg(feature = "metrics")]
 mod metrics;

@@ -1,0 +1,38 @@
+//! `watch`.
+
+use std::io::{self, Write};
+
+use distlock::{ClaimStatus, ErrorKind, LockStatus};
+
+use crate::exit::{Outcome, SUCCESS};
+use crate::report;
+use crate::text::{printable, printable_json};
+
+pub(crate) async fn watch(url: &str, name: &str, json: bool) -> Outcome {
+    let mut states = distlock::connect_lazy(url)?.watch(name);
+    while let Some(state) = states.next().await {
+        let line = match state {
+            Ok(lock) if json => printable_json(&report::json(&lock)),
+            Ok(lock) => printable(&sentence(&lock)),
+            Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error.into()),
+            // Also on stdout, so that its last line does not go on naming a holder.
+            Err(error) if json => printable_json(&report::json_of_outage(name, &error)),
+            Err(error) => printable(&format!("{error:#}")),
+        };
+        // Rust flushes stdout at each line, even into a pipe.
+        writeln!(io::stdout(), "{line}")?;
+    }
+    Ok(SUCCESS)
+}
+
+fn sentence(lock: &LockStatus) -> String {
+    let describe = |holder: &ClaimStatus| match holder.token {
+        Some(token) => format!("{} with token {token}", report::who(holder)),
+        None => report::who(holder).to_owned(),
+    };
+    let holders = Vec::from_iter(lock.holders.iter().map(describe));
+    match lock.is_free() {
+        true => format!("{} is free", lock.name),
+        false => format!("{} is held by {}", lock.name, holders.join(", ")),
+    }
+}
