@@ -1,142 +1,184 @@
-//! A connection to one member that can serve, and how such a member is found.
+//! A connection to one member that can serve, and how it is dialled.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
-use distlock_core::backend::Batcher;
-use distlock_core::{Error, ErrorKind, Result};
+use distlock_core::backend::{
+    Batcher, Credentials, Dialer, ManagedConnection, TlsOptions, async_trait,
+};
+use distlock_core::{Error, Result};
 use etcd_client::{Client, ConnectOptions, GetOptions, TxnOpResponse};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
+use tokio::net::lookup_host;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tonic::Code;
 
 use crate::batch::{MAX_BATCH, Request, Transactions, Write};
-use crate::error::{bad_reply, from_driver, is_stale_login};
+use crate::channel;
+use crate::error::{
+    bad_reply, explain_early_close, from_driver, is_expired_login, is_missing_right, needs_new_dial,
+};
 use crate::layout::Snapshot;
-use crate::watch::Watches;
-
-/// How long one member gets to answer before the next is tried as well.
-const HEAD_START: Duration = Duration::from_millis(150);
+use crate::login::LoggedInClient;
+use crate::members::RoundRobin;
+use crate::options::incomplete_login;
+use crate::watch::WatchStream;
 
 /// Transactions under way at once: one can be written to disk while the next gathers.
 const LANES: usize = 2;
 
-/// The members of a cluster. The driver would spread requests over all of them, dead or alive.
-pub(crate) struct Members {
-    endpoints: Arc<[String]>,
-    options: ConnectOptions,
-    /// Moves on with every dial, because a dial follows a failure of the member used last.
-    try_first: AtomicUsize,
+/// Where the settings of a connection come from.
+#[derive(Clone)]
+pub(crate) enum Settings {
+    Url {
+        tls: Option<TlsOptions>,
+    },
+    /// The application's own, which only the driver can read.
+    Driver(Box<ConnectOptions>),
 }
 
-impl Members {
-    pub(crate) fn new(endpoints: Vec<String>, options: ConnectOptions) -> Self {
+pub(crate) struct EtcdDialer {
+    hosts: Vec<Host>,
+    next_host: RoundRobin,
+    settings: Settings,
+}
+
+struct Host {
+    endpoint: String,
+    next_address: RoundRobin,
+}
+
+impl EtcdDialer {
+    pub(crate) fn new(endpoints: Vec<String>, settings: Settings) -> Self {
+        let host = |endpoint| Host {
+            endpoint,
+            next_address: RoundRobin::default(),
+        };
         Self {
-            endpoints: endpoints.into(),
-            // Without a leader, a member then refuses requests and ends its watches.
-            options: options
-                .with_require_leader(true)
-                .with_auto_token_refresh(true),
-            try_first: AtomicUsize::new(0),
+            hosts: endpoints.into_iter().map(host).collect(),
+            next_host: RoundRobin::default(),
+            settings,
         }
     }
 
-    /// Each `host:port`.
-    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
-        (self.endpoints.iter()).map(|url| url.split_once("://").map_or(&url[..], |(_, rest)| rest))
-    }
-
-    /// The same members for another connection, starting with the one that answered last.
+    /// For another connection, which starts with the member that answered last.
     pub(crate) fn fork(&self) -> Self {
+        let fork = |host: &Host| Host {
+            endpoint: host.endpoint.clone(),
+            next_address: host.next_address.fork(),
+        };
         Self {
-            endpoints: self.endpoints.clone(),
-            options: self.options.clone(),
-            try_first: (self.try_first.load(Ordering::Relaxed).saturating_sub(1)).into(),
+            hosts: self.hosts.iter().map(fork).collect(),
+            next_host: self.next_host.fork(),
+            settings: self.settings.clone(),
         }
     }
 
-    /// Like [`dial`](Self::dial), but with one member the first request is test enough.
-    pub(crate) async fn redial(&self) -> Result<Connection> {
-        match &self.endpoints[..] {
-            [only] => self.log_in(only).await.map(Connection::new),
-            _ => self.dial().await,
-        }
+    /// Each `host:port`, without the scheme or the login that the driver's endpoints may have.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.hosts.iter().filter_map(|host| {
+            let address = host.endpoint.trim_end_matches('/');
+            address.rsplit(['/', '@']).next()
+        })
     }
 
-    /// Connects to the first member that shows it is in touch with a majority.
-    pub(crate) async fn dial(&self) -> Result<Connection> {
-        let first = self.try_first.fetch_add(1, Ordering::Relaxed);
-        let mut untried = first..first + self.endpoints.len();
-        let mut attempts = FuturesUnordered::new();
-        let mut failure = Error::invalid("no etcd endpoint was given");
-        loop {
-            if let Some(turn) = untried.next() {
-                let endpoint = &self.endpoints[turn % self.endpoints.len()];
-                attempts.push(async move { (turn, endpoint, self.reach(endpoint).await) });
+    async fn dial_host(&self, host: &Host, credentials: &Credentials) -> Result<Client> {
+        // Without a leader, a member then refuses requests and ends its watches.
+        let require_leader = |options: ConnectOptions| options.with_require_leader(true);
+        let tls = match &self.settings {
+            Settings::Url { tls } => tls.as_ref(),
+            Settings::Driver(options) => {
+                let options = require_leader((**options).clone());
+                let client = Client::connect([&host.endpoint], Some(options)).await;
+                return confirm_majority(client.map_err(from_driver)?).await;
             }
-            let attempt = tokio::select! {
-                attempt = attempts.next() => attempt,
-                () = sleep(HEAD_START), if !untried.is_empty() => continue,
+        };
+        let options = &require_leader(login_options(credentials)?);
+        let addresses = lookup_host(&host.endpoint).await;
+        let addresses = addresses.map_err(|cause| Error::network(&cause).with_source(cause))?;
+        let addresses = Vec::from_iter(addresses);
+        let connect = |&address| async move {
+            let opened = channel::open(&host.endpoint, address, tls, options.clone());
+            let outcome = match opened.await {
+                // A login is confirmed by a majority too.
+                Ok(client) if credentials.user().is_none() => confirm_majority(client).await,
+                outcome => outcome,
             };
-            match attempt {
-                Some((turn, endpoint, Ok(client))) => {
-                    tracing::debug!(endpoint, "connected to etcd");
-                    self.try_first.store(turn + 1, Ordering::Relaxed);
-                    return Ok(Connection::new(client));
-                }
-                Some((_, endpoint, Err(error))) if error.kind() == ErrorKind::Unavailable => {
-                    tracing::debug!(endpoint, %error, "could not connect to etcd");
-                    failure = error;
-                }
-                Some((_, _, Err(error))) => return Err(error),
-                None => return Err(failure),
-            }
-        }
+            tracing::debug!(%address, error = outcome.as_ref().err().map(display), "dialled etcd");
+            outcome.map_err(|error| explain_early_close(error, tls.is_some()))
+        };
+        host.next_address.first_to_answer(&addresses, connect).await
+    }
+}
+
+#[async_trait]
+impl Dialer for EtcdDialer {
+    type Connection = Connection;
+
+    fn server(&self) -> String {
+        format!("etcd at {}", Vec::from_iter(self.addresses()).join(","))
     }
 
-    async fn log_in(&self, endpoint: &str) -> Result<Client> {
-        let client = Client::connect([endpoint], Some(self.options.clone()));
-        client.await.map_err(from_driver)
+    async fn dial(&self, credentials: Credentials) -> Result<Connection> {
+        let connect = |host| self.dial_host(host, &credentials);
+        let client = self.next_host.first_to_answer(&self.hosts, connect).await?;
+        Ok(Connection::new(client))
     }
+}
 
-    async fn reach(&self, endpoint: &str) -> Result<Client> {
-        let mut client = self.log_in(endpoint).await?;
-        // A member confirms a read with a majority before it looks at the reader's rights.
-        let any_read = GetOptions::new().with_count_only();
-        match client.get("distlock", Some(any_read)).await {
-            Ok(_) => Ok(client),
-            Err(etcd_client::Error::GRpcStatus(status))
-                if status.code() == Code::PermissionDenied =>
-            {
-                Ok(client)
+fn login_options(credentials: &Credentials) -> Result<ConnectOptions> {
+    match (credentials.user(), credentials.expose_password()) {
+        (Some(user), Some(password)) => Ok(ConnectOptions::new().with_user(user, password)),
+        (None, None) => Ok(ConnectOptions::new()),
+        _ => Err(incomplete_login()),
+    }
+}
+
+/// A member confirms a read with a majority before it looks at the reader's login and rights.
+async fn confirm_majority(mut client: Client) -> Result<Client> {
+    let any_read = GetOptions::new().with_count_only();
+    let answer = client.get("distlock", Some(any_read)).await;
+    match answer.map_err(from_driver) {
+        Err(error) if !is_missing_right(&error) && !is_expired_login(&error) => Err(error),
+        _ => Ok(client),
+    }
+}
+
+/// Runs `work`, and once more on a new connection if it [needs one](needs_new_dial). So a caller is
+/// denied only after the password and the certificates were read afresh.
+pub(crate) async fn exchange<T, F: Future<Output = Result<T>>>(
+    managed: &ManagedConnection<EtcdDialer>,
+    work: impl Fn(Arc<Connection>) -> F,
+) -> Result<T> {
+    let work = &work;
+    let first_try = managed.exchange(|connection| async move {
+        match work(connection.clone()).await {
+            Err(error) if needs_new_dial(&error) => {
+                managed.discard(&connection);
+                Ok(None)
             }
-            Err(error) => match from_driver(error) {
-                stale if is_stale_login(&stale) => Box::pin(self.reach(endpoint)).await,
-                error => Err(error),
-            },
+            outcome => outcome.map(Some),
         }
+    });
+    match first_try.await? {
+        Some(answer) => Ok(answer),
+        None => managed.exchange(work).await,
     }
 }
 
 /// Dropping it ends its tasks and watches.
 pub(crate) struct Connection {
-    pub(crate) client: Client,
-    pub(crate) watches: Watches,
+    pub(crate) client: Arc<LoggedInClient>,
+    pub(crate) watches: WatchStream,
     batcher: Batcher<Transactions>,
     tasks: Mutex<JoinSet<()>>,
 }
 
 impl Connection {
-    fn new(client: Client) -> Self {
-        let kv = client.kv_client().max_decoding_message_size(usize::MAX);
+    fn new(driver: Client) -> Self {
+        let client = Arc::new(LoggedInClient::new(driver));
         Self {
             tasks: Mutex::default(),
-            watches: Watches::new(client.clone()),
-            batcher: Batcher::new(Transactions(kv), LANES, MAX_BATCH),
+            watches: WatchStream::new(client.clone()),
+            batcher: Batcher::new(Transactions(client.clone()), LANES, MAX_BATCH),
             client,
         }
     }
