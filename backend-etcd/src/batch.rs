@@ -15,6 +15,7 @@ use crate::login::LoggedInClient;
 /// etcd allows 128 operations on any path into a transaction. A request takes two at the top, which
 /// leaves 16 for what is nested in it.
 pub(crate) const MAX_BATCH: usize = 56;
+const MAX_READS: usize = 128;
 
 /// A write to one of a lock's keys, a read of all its claims, or the one and then the other.
 pub(crate) struct Request {
@@ -80,6 +81,13 @@ impl Carrier for Transactions {
 }
 
 impl Transactions {
+    /// Reads the claims of each lock, in as few transactions as etcd allows.
+    pub(crate) async fn read_many(&self, prefixes: &[Vec<u8>]) -> Vec<Result<Arc<Snapshot>>> {
+        let steps = Vec::from_iter(prefixes.iter().map(|prefix| Step::Read(prefix)));
+        let outcomes = join_all(steps.chunks(MAX_READS).map(|steps| self.run(steps))).await;
+        outcomes.into_iter().flatten().map(snapshot).collect()
+    }
+
     async fn run(&self, steps: &[Step<'_>]) -> Vec<Result<TxnOpResponse>> {
         match self.send(steps).await {
             Ok(responses) if responses.len() == steps.len() => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use distlock_core::backend::{
     Batcher, Credentials, Dialer, ManagedConnection, TlsOptions, async_trait,
 };
-use distlock_core::{Error, Result};
+use distlock_core::{Error, ErrorKind, Result};
 use etcd_client::{Client, ConnectOptions, GetOptions, TxnOpResponse};
 use parking_lot::Mutex;
 use tokio::net::lookup_host;
@@ -198,6 +198,25 @@ impl Connection {
         };
         let reply = self.batcher.submit(request).await??;
         reply.written.ok_or_else(bad_reply)
+    }
+
+    /// Reads many locks beside the batches, so that no write waits for it.
+    pub(crate) async fn read_many(
+        &self,
+        prefixes: &[Vec<u8>],
+    ) -> Result<Vec<Result<Arc<Snapshot>>>> {
+        let snapshots = self.batcher.carrier().read_many(prefixes).await;
+        // A right that is missing for only some of the locks calls for no new login or connection.
+        let any_read = snapshots.iter().any(Result::is_ok);
+        let concerns_all = |error: &&Error| {
+            error.kind() == ErrorKind::Unavailable
+                || is_expired_login(error)
+                || (needs_new_dial(error) && !any_read)
+        };
+        let failure = snapshots
+            .iter()
+            .find_map(|it| it.as_ref().err().filter(concerns_all));
+        failure.cloned().map_or(Ok(snapshots), Err)
     }
 
     /// Reads all of a lock's claims, after a write to one if that is given.

@@ -43,6 +43,26 @@ pub(crate) async fn statuses(
     Ok(names.into_iter().zip(&snapshots).map(status).collect())
 }
 
+/// Leaves out the time left, which would cost a request for each lease.
+pub(crate) async fn without_leases(
+    connection: &Connection,
+    layout: &Layout,
+    names: &[Name],
+) -> Result<Vec<Result<LockStatus>>> {
+    let prefixes = Vec::from_iter(names.iter().map(|name| layout.prefix(name)));
+    let snapshots = connection.read_many(&prefixes).await?;
+    let status = |((name, prefix), snapshot): ((&Name, &Vec<u8>), Result<Arc<Snapshot>>)| {
+        let claims = Vec::from_iter(snapshot?.entries.iter().map(|it| describe(it, prefix)));
+        Ok(LockStatus::new(name.clone(), claims))
+    };
+    Ok(names
+        .iter()
+        .zip(&prefixes)
+        .zip(snapshots)
+        .map(status)
+        .collect())
+}
+
 /// Never repeats, though other libraries reuse their keys too.
 fn id_of(entry: &Entry, prefix: &[u8]) -> String {
     let suffix = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);

@@ -320,6 +320,13 @@ impl DistLock for EtcdStore {
         .await
     }
 
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        self.exchange(|connection| async move {
+            inspect::without_leases(&connection, &self.layout, names).await
+        })
+        .await
+    }
+
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         self.exchange(|connection| async move {
             inspect::list(&connection, &self.layout, prefix, cursor).await

@@ -258,6 +258,10 @@ impl DistLock for MySqlStore {
         locks.remove(0)
     }
 
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        inspect::describe(&self.batches, names.to_vec()).await
+    }
+
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         inspect::list(&self.batches, prefix, cursor).await
     }

@@ -18,17 +18,47 @@ use crate::layout::{ClaimNode, Record, lock_name};
 /// Locks to a page, and reads to a request. The longest paths then stay below the limit of 1 MB.
 const PAGE: usize = 400;
 
+/// A status for each name, or why its lock cannot be read.
 pub(crate) async fn inspect(
     context: &Context,
     connection: &Connection,
-    name: Name,
-) -> Result<LockStatus> {
+    names: Vec<Name>,
+) -> Result<Vec<Result<LockStatus>>> {
     let now_ms = catch_up(context, connection).await?;
-    let children = connection.children(&context.layout.lock(&name)).await?;
-    let locks = vec![(name, children)];
-    Ok(describe(context, connection, locks, now_ms)
-        .await?
-        .remove(0))
+    let listings = list_children(context, connection, &names).await?;
+    let (mut locks, mut checks) = (Vec::new(), Vec::new());
+    for (name, listing) in names.into_iter().zip(listings) {
+        let readable = listing.and_then(|children| {
+            (ClaimNode::queue(&children).iter()).try_for_each(ClaimNode::check_version)?;
+            Ok(children)
+        });
+        checks.push(readable.as_ref().map(drop).map_err(Error::clone));
+        locks.push((name, readable.unwrap_or_default()));
+    }
+    let statuses = describe(context, connection, locks, now_ms).await?;
+    let checked = checks.into_iter().zip(statuses);
+    Ok(checked
+        .map(|(check, status)| check.map(|()| status))
+        .collect())
+}
+
+/// The children of each lock's node. A missing node has none.
+async fn list_children(
+    context: &Context,
+    connection: &Connection,
+    names: &[Name],
+) -> Result<Vec<Result<Vec<String>>>> {
+    let mut reader = connection.client.new_multi_reader();
+    for name in names {
+        (reader.add_get_children(&context.layout.lock(name))).map_err(translate)?;
+    }
+    let listings = connection.ask(reader.commit()).await.map_err(translate)?;
+    let children = |listing| match listing {
+        MultiReadResult::Children { children } => Ok(children),
+        MultiReadResult::Error { err } if err != ZkError::NoNode => Err(translate(err)),
+        _ => Ok(Vec::new()),
+    };
+    Ok(listings.into_iter().map(children).collect())
 }
 
 pub(crate) async fn evict(
@@ -81,16 +111,10 @@ impl Lister {
         let next = (page.last().filter(|_| !names.is_empty()))
             .map(|last| format!("{}/{last}", self.listings.fetch_add(1, Relaxed)));
 
-        let mut reader = connection.client.new_multi_reader();
-        for name in &page {
-            (reader.add_get_children(&context.layout.lock(name))).map_err(translate)?;
-        }
-        let listings = connection.ask(reader.commit()).await.map_err(translate)?;
-        // The others have gone, or are nodes that this account may not read.
-        let locks = (page.into_iter().zip(listings)).filter_map(|(name, listing)| match listing {
-            MultiReadResult::Children { children } => Some((name, children)),
-            _ => None,
-        });
+        let listings = list_children(context, connection, &page).await?;
+        // The others are nodes that this account may not read.
+        let locks = (page.into_iter().zip(listings))
+            .filter_map(|(name, listing)| Some((name, listing.ok()?)));
         let mut locks = describe(context, connection, locks.collect(), now_ms).await?;
         locks.retain(|lock| !lock.is_free());
         if let Some(next) = &next {

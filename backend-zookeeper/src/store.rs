@@ -203,9 +203,14 @@ impl DistLock for ZooKeeperStore {
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        let name = name.clone();
+        let mut locks = self.inspect_many(std::slice::from_ref(name)).await?;
+        locks.remove(0)
+    }
+
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        let names = names.to_vec();
         self.exchange(|claims, connection| async move {
-            inspect(&claims.context, &connection, name).await
+            inspect(&claims.context, &connection, names).await
         })
         .await
     }
