@@ -6,7 +6,7 @@ use std::future::pending;
 use distlock_core::backend::{
     Acquired, Claim, ClaimId, Release, Released, Renewal, Renewed, Wrapper, async_trait,
 };
-use distlock_core::{DistLock, Result};
+use distlock_core::{DistLock, LockStatus, Name, Result};
 use tokio::sync::watch;
 
 #[derive(Default)]
@@ -53,5 +53,13 @@ impl Wrapper for Spy {
     async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
         self.let_through(|seen| seen.releases += 1).await;
         inner.release(release).await
+    }
+
+    async fn inspect_many(
+        &self,
+        inner: &dyn DistLock,
+        names: &[Name],
+    ) -> Result<Vec<Result<LockStatus>>> {
+        inner.inspect_many(names).await
     }
 }

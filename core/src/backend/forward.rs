@@ -17,6 +17,8 @@ macro_rules! forward_to {
             -> $crate::backend::Released, 'b);
         forward_to!(@async $this, $inner, ping(name: &'b $crate::Name) -> (), 'b);
         forward_to!(@async $this, $inner, inspect(name: &'b $crate::Name) -> $crate::LockStatus, 'b);
+        forward_to!(@async $this, $inner, inspect_many(names: &'b [$crate::Name])
+            -> Vec<$crate::Result<$crate::LockStatus>>, 'b);
         forward_to!(@async $this, $inner, list(prefix: &'b str, cursor: Option<&'c str>)
             -> $crate::backend::Page, 'b, 'c);
         forward_to!(@async $this, $inner, evict(name: &'b $crate::Name, claim_id: &'c str)

@@ -149,6 +149,10 @@ impl DistLock for LazyStore {
         self.open().await?.inspect(name).await
     }
 
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        self.open().await?.inspect_many(names).await
+    }
+
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
         self.open().await?.list(prefix, cursor).await
     }

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
 use super::{
@@ -102,6 +103,17 @@ pub trait Wrapper: Send + Sync + 'static {
     /// See [`DistLock::inspect`].
     async fn inspect(&self, inner: &dyn DistLock, name: &Name) -> Result<LockStatus> {
         inner.inspect(name).await
+    }
+
+    /// See [`DistLock::inspect_many`]. The default calls [`inspect`](Self::inspect) for each name, so
+    /// that an override of that applies to watches too. A wrapper that has none can save round trips
+    /// by passing this on to `inner`.
+    async fn inspect_many(
+        &self,
+        inner: &dyn DistLock,
+        names: &[Name],
+    ) -> Result<Vec<Result<LockStatus>>> {
+        Ok(join_all(names.iter().map(|name| self.inspect(inner, name))).await)
     }
 
     /// See [`DistLock::list`].
@@ -210,6 +222,13 @@ impl<W: Wrapper> DistLock for Wrapped<W> {
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
         self.admitted().await?.inspect(self.inner(), name).await
+    }
+
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        self.admitted()
+            .await?
+            .inspect_many(self.inner(), names)
+            .await
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {
