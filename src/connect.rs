@@ -71,6 +71,10 @@ async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
         "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
         #[cfg(feature = "mysql")]
         "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect(&url).await?)),
+        #[cfg(feature = "postgres")]
+        "postgres" => Ok(Arc::new(
+            distlock_postgres::PostgresStore::connect(&url).await?,
+        )),
         #[cfg(feature = "etcd")]
         "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(&url).await?)),
         #[cfg(feature = "sqlite")]
@@ -92,11 +96,12 @@ fn feature_for(scheme: &str) -> Result<&'static str> {
         "memory" => Ok("memory"),
         "redis" | "rediss" | "valkey" | "valkeys" | "unix" => Ok("redis"),
         "mysql" | "mariadb" => Ok("mysql"),
+        "postgres" | "postgresql" => Ok("postgres"),
         "etcd" | "etcds" => Ok("etcd"),
         "sqlite" => Ok("sqlite"),
         "zookeeper" => Ok("zookeeper"),
         _ => Err(Error::invalid(format!(
-            "no store has the scheme {scheme}://; use redis, valkey, mysql, mariadb, etcd, zookeeper, sqlite or memory"
+            "no store has the scheme {scheme}://; use redis, valkey, postgres, mysql, mariadb, etcd, zookeeper, sqlite or memory"
         ))),
     }
 }

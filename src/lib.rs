@@ -26,6 +26,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `redis` | `redis://` and `valkey://`, with TLS, Sentinel and Cluster |
+//! | `postgres` | `postgres://` and `postgresql://`, also through a pooler, and `postgres::fence` |
 //! | `mysql` | `mysql://` and `mariadb://` |
 //! | `etcd` | `etcd://` and `etcds://`; its build needs `protoc` |
 //! | `zookeeper` | `zookeeper://` |
@@ -41,6 +42,8 @@ pub mod blocking;
 mod connect;
 
 pub use distlock_core::*;
+#[cfg(feature = "postgres")]
+pub use distlock_postgres as postgres;
 
 pub use crate::connect::{connect, connect_with_credentials, open, open_with_credentials};
 

@@ -8,6 +8,7 @@ CREATE TABLE IF NOT EXISTS distlock_claims (
     name       bytea            NOT NULL,
     id         text COLLATE "C" NOT NULL,
     token      bigint           NOT NULL,  -- also the rank in the queue
+    counter    integer          NOT NULL,  -- the one that gave the token
     mode       bigint           NOT NULL,  -- 0 exclusive, -1 shared, N one of N permits
     hold_count bigint           NOT NULL,  -- 0 once released
     waiting    boolean          NOT NULL,  -- whether its last request was told to wait
@@ -31,8 +32,8 @@ CREATE TABLE IF NOT EXISTS distlock_layout (
 -- Applies a batch of requests, and returns an outcome for each. Between those it returns the
 -- caller's own waiters that now hold, as 'next'.
 --
--- `counters` are those of every request that is not a renewal, in ascending order. `durable` says
--- whether the caller needs the commit on disk.
+-- `counters` are those of every request that is not a renewal, in ascending order. `durable` asks
+-- for the commit to be on disk even if it only releases.
 --
 -- Plans are kept for the session, and the tables can grow a thousandfold meanwhile. So the settings
 -- leave the planner no choice, and neither does IS NOT DISTINCT FROM, which no index can serve.
@@ -82,6 +83,7 @@ BEGIN
                 AND (namespace, name) IS NOT DISTINCT FROM (in_namespace, in_name)
                 AND hold_count > 0 AND expires_at > clock_timestamp();
             outcome := CASE WHEN FOUND THEN 'done' ELSE 'gone' END;
+            durable := true;
             RETURN NEXT;
             CONTINUE;
         END IF;
@@ -173,7 +175,8 @@ BEGIN
             UPDATE distlock_tokens
             SET last_token = greatest(last_token + 1, (date_part('epoch', moment) * 1e6)::bigint)
             WHERE counter = request[8]::integer RETURNING last_token INTO STRICT claim_token;
-            INSERT INTO distlock_claims VALUES (in_namespace, in_name, in_id, claim_token, in_mode,
+            INSERT INTO distlock_claims VALUES (
+                in_namespace, in_name, in_id, claim_token, request[8]::integer, in_mode,
                 1, NOT holds, decode(request[9], 'hex'), moment, moment + lease);
         ELSE
             -- Always a write, so that the answer waits for the disk and for synchronous standbys.
@@ -183,6 +186,7 @@ BEGIN
         END IF;
         outcome := coalesce(outcome,
             CASE WHEN holds THEN 'granted' WHEN is_fenced THEN 'fenced' ELSE 'queued' END);
+        durable := durable OR outcome <> 'busy';
         RETURN NEXT;
         claim_token := NULL;
     END LOOP;

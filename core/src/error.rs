@@ -159,7 +159,9 @@ impl Error {
         self.0.unsent
     }
 
-    pub(crate) fn about(mut self, name: &str) -> Self {
+    /// Records the lock concerned. The client does so for the errors of a store's requests.
+    #[must_use]
+    pub fn about(mut self, name: &str) -> Self {
         self.0.name = Some(name.to_owned());
         self
     }

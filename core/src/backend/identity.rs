@@ -9,6 +9,7 @@ pub struct StoreIdentity {
     pub(crate) kind: String,
     pub(crate) namespace: Option<String>,
     pub(crate) addresses: Vec<String>,
+    schema: Option<String>,
 }
 
 impl StoreIdentity {
@@ -25,6 +26,25 @@ impl StoreIdentity {
             kind: kind.to_owned(),
             namespace: namespace.map(str::to_owned),
             addresses: addresses.into_iter().collect(),
+            schema: None,
         }
+    }
+
+    /// Sets [`schema`](Self::schema).
+    #[must_use]
+    pub fn with_schema(mut self, schema: &str) -> Self {
+        self.schema = Some(schema.to_owned());
+        self
+    }
+
+    /// The store's name.
+    pub fn kind(&self) -> &str {
+        &self.kind
+    }
+
+    /// The SQL schema that has the store's tables, so that a fence can find them from the
+    /// application's own connection. Tickets go by the addresses alone.
+    pub fn schema(&self) -> Option<&str> {
+        self.schema.as_deref()
     }
 }

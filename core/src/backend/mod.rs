@@ -18,6 +18,7 @@ mod reply;
 mod request;
 mod scope;
 mod secret_file;
+pub mod sql;
 mod store_url;
 mod tls;
 mod waiters;

@@ -12,6 +12,7 @@ use super::claim_state::{Ending, Event};
 use super::claims::Entry;
 use super::owner::Owner;
 use super::shared::Shared;
+use crate::backend::{Claim, StoreIdentity};
 use crate::{Error, Result, Token};
 
 /// A view of a held lock: its token, and whether it is still held.
@@ -136,6 +137,17 @@ impl Hold {
             .owner
             .get_or_init(|| Owner::holding(self.0.shared.clone(), self.entries()))
             .clone()
+    }
+
+    /// For authors of backends: each claim with its token as the store has it, without the token base.
+    pub fn stored_claims(&self) -> impl Iterator<Item = (&Claim, Token)> {
+        let base = self.0.shared.token_base;
+        (self.0.locks.iter()).map(move |(entry, token)| (&entry.claim, Token::new(token.get() - base)))
+    }
+
+    /// For authors of backends: which store granted this hold.
+    pub fn store_identity(&self) -> Option<StoreIdentity> {
+        self.0.shared.requests.store.identity()
     }
 
     pub(super) fn mark_released(&self) {

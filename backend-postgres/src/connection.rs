@@ -1,0 +1,272 @@
+//! Finds the primary, logs in, makes sure of the tables, and runs transactions.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use distlock_core::backend::{Credentials, Dialer, TlsOptions, async_trait, sql};
+use distlock_core::{Error, ErrorKind, Result};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use sqlx::postgres::{PgConnectOptions, PgRow, PgSslMode};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, Either, Executor, PgConnection};
+
+use crate::error::{from_driver, is_missing_layout, not_understood, read_only, standby};
+use crate::layout::{DDL, Schema, VERSION, column};
+
+/// How long each of several servers has to answer before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(200);
+
+/// A pooler logs in by itself, and passes a client's start-up parameters on with `SET` or not at
+/// all. So they come from the `client` only on a direct connection.
+const DESCRIBE_SESSION: &str = "SELECT pg_is_in_recovery(), \
+    current_setting('transaction_read_only')::boolean, \
+    (SELECT bool_and(source = 'client') FROM pg_settings \
+     WHERE name IN ('application_name', 'DateStyle'))";
+
+const READ_VERSION: &str = "SELECT max(version) FROM distlock_layout";
+const FIND_THE_REST: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc \
+    FROM distlock_claims, distlock_tokens LIMIT 0";
+
+/// `IF NOT EXISTS` fails if two sessions race. The key is `distlock` in ASCII.
+const ONE_CREATOR_AT_A_TIME: &str = "SET LOCAL lock_timeout = '4s'; \
+    SET LOCAL synchronous_commit = on; SET LOCAL client_min_messages = warning; \
+    SELECT pg_advisory_xact_lock(x'646973746c6f636b'::bigint)";
+
+/// It has no `Debug`, because the driver's would show the password.
+pub(crate) struct PostgresDialer {
+    servers: Vec<PgConnectOptions>,
+    tls: Option<TlsOptions>,
+    pub(crate) schema: Schema,
+    /// Which server a dial tries first.
+    first: Arc<AtomicUsize>,
+}
+
+impl PostgresDialer {
+    pub(crate) fn new(servers: Vec<PgConnectOptions>, tls: Option<TlsOptions>, schema: Schema) -> Self {
+        let adapt = |options: PgConnectOptions| {
+            let name = options.get_application_name().unwrap_or("distlock").to_owned();
+            // PgBouncer refuses the driver's `extra_float_digits`.
+            (options.application_name(&name).extra_float_digits(None)).disable_statement_logging()
+        };
+        Self {
+            servers: servers.into_iter().map(adapt).collect(),
+            tls,
+            schema,
+            first: Arc::default(),
+        }
+    }
+
+    /// Each server and its database, without the login.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = String> {
+        self.servers.iter().map(address)
+    }
+
+    pub(crate) fn ssl_mode(&self) -> PgSslMode {
+        self.servers[0].get_ssl_mode()
+    }
+
+    pub(crate) async fn options_for_login(
+        &self,
+        server: usize,
+        credentials: &Credentials,
+    ) -> Result<PgConnectOptions> {
+        // Setting the mode makes the driver forget the certificates that it has read.
+        let mut options = self.servers[server].clone().ssl_mode(self.ssl_mode());
+        if let Some(user) = credentials.user() {
+            options = options.username(user);
+        }
+        if let Some(password) = credentials.expose_password() {
+            options = options.password(password);
+        }
+        let Some(tls) = &self.tls else {
+            return Ok(options);
+        };
+        let certificates = tls.read()?;
+        if let Some(ca) = certificates.ca {
+            options = options.ssl_root_cert_from_pem(ca.into());
+        }
+        if let Some((cert, key)) = certificates.cert_and_key {
+            options = options.ssl_client_cert_from_pem(cert).ssl_client_key_from_pem(key);
+        }
+        if let Some(name) = tls.server_name() {
+            // The driver verifies its host, and dials another only if given that as an IP address.
+            let host = options.get_host().trim_matches(['[', ']']).to_owned();
+            let found = tokio::net::lookup_host((host, 0)).await;
+            let found = found.map_err(|why| from_driver(why.into()))?;
+            let ip = found.map(|address| address.ip()).min().ok_or_else(not_understood)?;
+            options = options.host(name).hostaddr(ip);
+        }
+        Ok(options)
+    }
+
+    async fn dial_one(&self, server: usize, credentials: &Credentials) -> Result<Connection> {
+        let options = self.options_for_login(server, credentials).await?;
+        let mut connection = Connection {
+            driver: Mutex::new(Some(options.connect().await.map_err(from_driver)?)),
+            // These settings end with the transaction, which is the whole message.
+            prelude: format!(
+                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'; \
+                 SET LOCAL search_path = {}, pg_temp;",
+                self.schema.quoted()
+            ),
+            server,
+            is_direct: false,
+            first: None,
+        };
+        let session = connection.run(DESCRIBE_SESSION).await.map_err(from_driver)?;
+        let session = session.first().and_then(|it| it.rows.first());
+        let session = session.ok_or_else(not_understood)?;
+        if column(session, 0)? {
+            return Err(standby());
+        }
+        if column(session, 1)? {
+            return Err(read_only());
+        }
+        connection.is_direct = column(session, 2)?;
+        connection.ensure_layout(&self.schema).await?;
+        Ok(connection)
+    }
+}
+
+fn address(options: &PgConnectOptions) -> String {
+    let host = match options.get_socket() {
+        Some(directory) => directory.display().to_string(),
+        None => options.get_host().to_owned(),
+    };
+    let database = options.get_database().unwrap_or_default();
+    format!("{host}:{}/{database}", options.get_port())
+}
+
+#[async_trait]
+impl Dialer for PostgresDialer {
+    type Connection = Connection;
+
+    fn server(&self) -> String {
+        format!("PostgreSQL at {}", sql::comma_separated(self.addresses()))
+    }
+
+    async fn dial(&self, credentials: Credentials) -> Result<Connection> {
+        let (first, count, credentials) = (self.first.load(Relaxed), self.servers.len(), &credentials);
+        let attempt = |turn: usize| async move {
+            if turn > 0 {
+                tokio::time::sleep(HEAD_START * turn as u32).await;
+            }
+            let server = (first + turn) % count;
+            (server, self.dial_one(server, credentials).await)
+        };
+        let mut attempts: FuturesUnordered<_> = (0..count).map(attempt).collect();
+        let mut failures = Vec::new();
+        while let Some((server, outcome)) = attempts.next().await {
+            match outcome {
+                Ok(mut connection) => {
+                    self.first.store(server, Relaxed);
+                    connection.first = Some(self.first.clone());
+                    return Ok(connection);
+                }
+                Err(error) => failures.push((server, error)),
+            }
+        }
+        // What the user can act on says more than a standby or a dead server does.
+        failures.sort_by_key(|(server, error)| {
+            let is_unavailable = error.kind() == ErrorKind::Unavailable;
+            (is_unavailable, !error.is_server_full(), *server)
+        });
+        let (server, error) = failures.remove(0);
+        let others = if count > 1 { " (no other host serves either)" } else { "" };
+        Err(error.with_server(format!("PostgreSQL at {}{others}", address(&self.servers[server]))))
+    }
+}
+
+/// A connection to a primary whose tables are ready. It runs one transaction at a time.
+pub(crate) struct Connection {
+    /// Empty while in use, and for good once an exchange has been cut.
+    driver: Mutex<Option<PgConnection>>,
+    prelude: String,
+    /// Which of the dialer's servers it leads to.
+    pub(crate) server: usize,
+    /// Whether no pooler is in between.
+    pub(crate) is_direct: bool,
+    /// The dialer's choice of the first server, once this connection has been chosen.
+    first: Option<Arc<AtomicUsize>>,
+}
+
+/// What one statement did.
+pub(crate) struct Statement {
+    pub(crate) rows_affected: u64,
+    pub(crate) rows: Vec<PgRow>,
+}
+
+impl Connection {
+    /// Runs statements as one transaction, in one round trip. The server commits it by itself, or
+    /// rolls it back after an error.
+    pub(crate) async fn run(&self, sql: &str) -> sqlx::Result<Vec<Statement>> {
+        const IN_PRELUDE: usize = 3;
+        let driver = self.driver.lock().take();
+        let mut driver = driver.ok_or(io::Error::from(io::ErrorKind::NotConnected))?;
+        let (mut statements, mut rows) = (Vec::new(), Vec::new());
+        let results = driver.fetch_many(AssertSqlSafe([&self.prelude, sql].concat()));
+        let ended = results.try_for_each(|result| {
+            match result {
+                Either::Right(row) => rows.push(row),
+                Either::Left(end) => statements.push(Statement {
+                    rows_affected: end.rows_affected(),
+                    rows: std::mem::take(&mut rows),
+                }),
+            }
+            std::future::ready(Ok(()))
+        });
+        let ended = ended.await;
+        if matches!(ended, Ok(()) | Err(sqlx::Error::Database(_))) {
+            *self.driver.lock() = Some(driver);
+        }
+        ended.map(|()| statements.into_iter().skip(IN_PRELUDE).collect())
+    }
+
+    async fn ensure_layout(&self, schema: &Schema) -> Result<()> {
+        let find = format!("{READ_VERSION}; {FIND_THE_REST}");
+        if self.finds_layout(&find).await? {
+            return Ok(());
+        }
+        // A newer layout may lack one of our tables, and must be refused as it is.
+        self.finds_layout(READ_VERSION).await?;
+        // Were the schema missing, `pg_temp` would get the tables.
+        let only_there = format!("SET LOCAL search_path = {}", schema.quoted());
+        match self.run(&format!("{ONE_CREATOR_AT_A_TIME}; {only_there}; {DDL}")).await {
+            Ok(_) => self.finds_layout(&find).await.map(drop),
+            // Another account may have been first, and then we may not replace its functions.
+            Err(_) if matches!(self.finds_layout(&find).await, Ok(true)) => Ok(()),
+            Err(error) => Err(from_driver(error)),
+        }
+    }
+
+    /// Runs statements that begin with [`READ_VERSION`]. False if anything is missing.
+    async fn finds_layout(&self, sql: &str) -> Result<bool> {
+        let statements = match self.run(sql).await {
+            Err(error) if is_missing_layout(&error) => return Ok(false),
+            statements => statements.map_err(from_driver)?,
+        };
+        let row = statements.first().and_then(|it| it.rows.first());
+        match column(row.ok_or_else(not_understood)?, 0)? {
+            Some(version) => sql::check_layout_version(version, VERSION).map(|()| true),
+            None => Ok(false),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // A primary that has lost its synchronous standby still takes logins, but never commits.
+        // So the next dial prefers another server.
+        if let Some(first) = &self.first {
+            _ = first.compare_exchange(self.server, self.server + 1, Relaxed, Relaxed);
+        }
+        // Without a goodbye, a pooler or a server with TLS logs an error. An idle socket takes it
+        // at once.
+        if let Some(driver) = self.driver.get_mut().take() {
+            _ = driver.close().now_or_never();
+        }
+    }
+}
