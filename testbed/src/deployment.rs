@@ -43,6 +43,19 @@ impl Deployment {
             .with_context(|| format!("{} has no node {index}", self.setup))
     }
 
+    pub(crate) async fn kill_node(&self, index: usize) -> Result<()> {
+        self.node(index)?.kill().await?;
+        self.store.fail_over().await
+    }
+
+    pub(crate) async fn start_node(&self, index: usize) -> Result<()> {
+        let node = self.node(index)?;
+        if !node.is_running().await {
+            self.store.before_start(index).await?;
+        }
+        node.start().await
+    }
+
     pub(crate) async fn start_empty(&self) -> Result<()> {
         try_join_all(self.nodes().iter().map(Node::kill)).await?;
         try_join_all(self.nodes().iter().map(Node::wipe)).await?;
@@ -83,7 +96,7 @@ impl Deployment {
 
     async fn bring_back(&self) -> Result<()> {
         try_join_all(self.nodes().iter().map(|node| node.set_paused(false))).await?;
-        try_join_all(self.nodes().iter().map(Node::start)).await?;
+        try_join_all((0..self.nodes().len()).map(|node| self.start_node(node))).await?;
         let isolated = std::mem::take(&mut *self.isolated.lock());
         for node in isolated {
             wait_for(self.nodes(), || self.store.set_isolated(node, false)).await?;

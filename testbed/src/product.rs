@@ -1,7 +1,7 @@
 //! The programs that we run, and the images that hold them.
 
 /// What `scripts/images` builds. It holds every product.
-pub(crate) const BUILT_IMAGE: &str = "distlock-testbed:1";
+pub(crate) const BUILT_IMAGE: &str = "distlock-testbed:2";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Product {
@@ -9,6 +9,9 @@ pub(crate) enum Product {
     Valkey,
     Mysql,
     Mariadb,
+    Postgres,
+    /// With PostgreSQL beside it.
+    Pgbouncer,
     Etcd,
     Zookeeper,
     Curator,
@@ -22,6 +25,8 @@ impl Product {
             Self::Valkey => "valkey",
             Self::Mysql => "mysql",
             Self::Mariadb => "mariadb",
+            Self::Postgres => "postgres",
+            Self::Pgbouncer => "pgbouncer",
             Self::Etcd => "etcd",
             Self::Zookeeper => "zookeeper",
             Self::Curator => "curator",
@@ -35,8 +40,13 @@ impl Product {
             Self::Valkey => Some("valkey/valkey:8"),
             Self::Mysql => Some("mysql:8.4"),
             Self::Mariadb => Some("mariadb:11.8"),
+            Self::Postgres => Some("postgres:17"),
             Self::Zookeeper => Some("zookeeper:3.9"),
-            Self::Etcd | Self::Curator => None,
+            Self::Pgbouncer | Self::Etcd | Self::Curator => None,
         }
+    }
+
+    pub(crate) fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::Pgbouncer)
     }
 }

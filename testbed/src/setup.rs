@@ -28,6 +28,14 @@ pub enum Setup {
     Mariadb,
     /// One MySQL server that asks for a client certificate and a password.
     MysqlTls,
+    /// One PostgreSQL server.
+    Postgres,
+    /// One PostgreSQL server that asks for a client certificate, and a password by SCRAM.
+    PostgresTls,
+    /// One PostgreSQL server behind PgBouncer in transaction mode, which is not counted as a node.
+    PostgresPooler,
+    /// A PostgreSQL primary with a synchronous standby, which is promoted if the primary is killed.
+    PostgresStandby,
     /// One etcd member.
     Etcd,
     /// Three etcd members.
@@ -48,7 +56,7 @@ use Setup::*;
 
 impl Setup {
     /// Every set-up.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 19] = [
         Redis,
         Valkey,
         RedisSentinel,
@@ -57,6 +65,10 @@ impl Setup {
         Mysql,
         Mariadb,
         MysqlTls,
+        Postgres,
+        PostgresTls,
+        PostgresPooler,
+        PostgresStandby,
         Etcd,
         EtcdCluster,
         EtcdTls,
@@ -77,6 +89,10 @@ impl Setup {
             Mysql => "mysql",
             Mariadb => "mariadb",
             MysqlTls => "mysql-tls",
+            Postgres => "postgres",
+            PostgresTls => "postgres-tls",
+            PostgresPooler => "postgres-pooler",
+            PostgresStandby => "postgres-standby",
             Etcd => "etcd",
             EtcdCluster => "etcd-cluster",
             EtcdTls => "etcd-tls",
@@ -92,11 +108,12 @@ impl Setup {
         match self {
             RedisSentinel | RedisCluster => 6,
             EtcdCluster | ZookeeperEnsemble => 3,
+            PostgresStandby => 2,
             _ => 1,
         }
     }
 
-    /// The nodes that can be cut off from their peers: neither a lone server nor a sentinel.
+    /// The nodes that can be cut off from their peers, which then elect another leader.
     pub fn isolable_nodes(self) -> Range<usize> {
         match self {
             RedisSentinel | EtcdCluster | ZookeeperEnsemble => 0..3,
@@ -111,6 +128,8 @@ impl Setup {
             Valkey => Product::Valkey,
             Mysql | MysqlTls => Product::Mysql,
             Mariadb => Product::Mariadb,
+            Postgres | PostgresTls | PostgresStandby => Product::Postgres,
+            PostgresPooler => Product::Pgbouncer,
             Etcd | EtcdCluster | EtcdTls | EtcdProxy => Product::Etcd,
             Zookeeper | ZookeeperEnsemble | ZookeeperDigest => Product::Zookeeper,
         }
@@ -118,7 +137,8 @@ impl Setup {
 
     pub(crate) fn offers(self, hook: Hook) -> bool {
         let is_redis = matches!(self.product(), Product::Redis | Product::Valkey);
-        let is_sql = matches!(self.product(), Product::Mysql | Product::Mariadb);
+        let is_sql = matches!(self.product(), Product::Mysql | Product::Mariadb)
+            || self.product().is_postgres();
         match hook {
             Hook::Link | Hook::StoredItems | Hook::Erase | Hook::Restart | Hook::LoseData => true,
             Hook::WrongCredentials | Hook::LeastRights => {
@@ -127,7 +147,8 @@ impl Setup {
             Hook::ExpiringCredentials => self == EtcdTls,
             Hook::Pool => is_sql,
             Hook::DropCaches => self.product() != Product::Zookeeper,
-            Hook::DeadEndpoint | Hook::KillLeader | Hook::IsolateLeader => self.node_count() > 1,
+            Hook::DeadEndpoint | Hook::KillLeader => self.node_count() > 1,
+            Hook::IsolateLeader => !self.isolable_nodes().is_empty(),
             _ => false,
         }
     }

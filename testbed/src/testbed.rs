@@ -61,6 +61,11 @@ impl Testbed {
         Ok(self.render(self.address().await?, namespace))
     }
 
+    /// As [`url`](Self::url), but to the database itself where the set-up has a pooler.
+    pub async fn direct_url(&self, namespace: &str) -> Result<String> {
+        Ok(self.render(self.deployment().await?.store.direct_address(), namespace))
+    }
+
     /// A URL for the store, without a namespace.
     pub async fn bare_url(&self) -> Result<String> {
         Ok(self
@@ -77,8 +82,9 @@ impl Testbed {
 
     /// Runs the store's own client as an administrator, and returns what it prints.
     ///
-    /// That is `redis-cli`, `mysql` in batch mode (pass `-e` and the SQL), `etcdctl`, or
-    /// ZooKeeper's shell, which does not log in and ignores the chroot.
+    /// That is `redis-cli`, `mysql` in batch mode (pass `-e` and the SQL), `psql` on the
+    /// primary (pass `-c` and the SQL), `etcdctl`, or ZooKeeper's shell, which does not log in
+    /// and ignores the chroot.
     pub async fn cli(&self, args: &[&str]) -> Result<String> {
         self.deployment().await?.store.administer(args).await
     }
@@ -103,15 +109,15 @@ impl Testbed {
             .await
     }
 
-    /// Kills a node, as a crash does.
+    /// Kills a node, as a crash does. A synchronous PostgreSQL standby then replaces its primary.
     pub async fn kill(&self, node: usize) -> Result<()> {
-        self.with(move |it| async move { it.node(node)?.kill().await })
+        self.with(move |it| async move { it.kill_node(node).await })
             .await
     }
 
     /// Starts a killed node with its data. Returns before it serves: [`heal`](Self::heal) waits.
     pub async fn start(&self, node: usize) -> Result<()> {
-        self.with(move |it| async move { it.node(node)?.start().await })
+        self.with(move |it| async move { it.start_node(node).await })
             .await
     }
 

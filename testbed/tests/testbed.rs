@@ -37,3 +37,19 @@ async fn a_server_that_cannot_start_is_an_error_with_its_log() {
     let error = testbed.url("any").await.unwrap_err().to_string();
     assert!(error.contains("FATAL CONFIG FILE ERROR"), "{error}");
 }
+
+#[tokio::test]
+async fn a_promoted_standby_has_every_commit_and_its_primary_comes_back() -> Result<()> {
+    let testbed = Testbed::new(Setup::PostgresStandby);
+    testbed.cli(&["-c", "CREATE TABLE commits ()"]).await?;
+    for successor in [1, 0] {
+        testbed.cli(&["-c", "INSERT INTO commits SELECT"]).await?;
+        testbed.kill_leader("any", "any").await?;
+        assert_eq!(testbed.leader("any", "any").await?, successor);
+        testbed.cli(&["-c", "INSERT INTO commits SELECT"]).await?;
+        testbed.heal().await?;
+    }
+    let count = testbed.cli(&["-c", "SELECT count(*) FROM commits"]).await?;
+    assert_eq!(count.trim(), "4");
+    Ok(())
+}

@@ -2,8 +2,10 @@
 
 mod node;
 mod ports;
+mod process;
 mod site;
 mod source;
+mod user;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;

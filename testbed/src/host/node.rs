@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use testcontainers::core::Mount;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt};
@@ -15,9 +13,9 @@ use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::output_of;
-use super::site::{LABEL, Site, our_user};
+use super::site::{LABEL, Site};
 use super::source::Source;
+use super::{output_of, process};
 
 /// Long enough for a JVM on a machine whose cores are all taken.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -68,6 +66,7 @@ impl Node {
             tokio::fs::remove_dir_all(&self.dir).await?;
         }
         tokio::fs::create_dir(&self.dir).await?;
+        self.site.user.give(&self.dir)?;
         for (name, contents) in &self.files {
             tokio::fs::write(format!("{}/{name}", self.dir), contents).await?;
         }
@@ -96,7 +95,7 @@ impl Node {
             .with_entrypoint(&self.command[0])
             .with_cmd(&self.command[1..])
             .with_network("host")
-            .with_user(our_user())
+            .with_user(self.site.user.to_string())
             .with_label(LABEL, &self.site.dir)
             .with_mount(Mount::bind_mount(&self.site.dir, &self.site.dir))
             .with_startup_timeout(PATIENCE);
@@ -119,7 +118,7 @@ impl Node {
         let mut running = self.running.lock().await;
         match running.take().map(|running| running.process) {
             Some(Process::Container(container)) => container.rm().await?,
-            Some(Process::Local(mut child)) => child.kill().await?,
+            Some(Process::Local(child)) => process::kill(child).await?,
             None => {}
         }
         Ok(())
@@ -134,20 +133,16 @@ impl Node {
         match &running.process {
             Process::Container(container) if paused => container.pause().await?,
             Process::Container(container) => container.unpause().await?,
-            Process::Local(child) => {
-                let pid = Pid::from_raw(child.id().context("the server has exited")?.try_into()?);
-                kill(
-                    pid,
-                    if paused {
-                        Signal::SIGSTOP
-                    } else {
-                        Signal::SIGCONT
-                    },
-                )?;
-            }
+            Process::Local(child) if paused => process::pause(child)?,
+            Process::Local(child) => process::resume(child)?,
         }
         running.paused = paused;
         Ok(())
+    }
+
+    /// Whether we have started it, and not killed it since.
+    pub(crate) async fn is_running(&self) -> bool {
+        self.running.lock().await.is_some()
     }
 
     /// Whether we have neither killed nor paused it.

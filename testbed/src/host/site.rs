@@ -6,12 +6,12 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use nix::unistd::{getgid, getuid};
 use parking_lot::Mutex;
 use tokio::process::{Child, Command};
 
 use super::ports::{self, Reservation};
 use super::source::Source;
+use super::user::User;
 use crate::product::Product;
 
 /// Marks a site's containers. Its value is the site's directory.
@@ -36,6 +36,7 @@ pub(crate) struct Site {
     /// Has the same path inside containers.
     pub(super) dir: String,
     pub(super) source: Source,
+    pub(super) user: User,
     ports: Mutex<Vec<Reservation>>,
     process_group: i32,
     _reaper: Child,
@@ -52,6 +53,8 @@ impl Site {
             .to_str()
             .context("the temporary directory's name is not UTF-8")?
             .to_owned();
+        let user = User::of(product);
+        user.give(&dir)?;
         let label = matches!(source, Source::Image(_)).then(|| format!("{LABEL}={dir}"));
         let reaper = Command::new("sh")
             .args(["-c", REAPER, "reaper", &dir])
@@ -65,6 +68,7 @@ impl Site {
         Ok(Arc::new(Self {
             dir,
             source,
+            user,
             ports: Mutex::default(),
             process_group,
             _reaper: reaper,
@@ -79,6 +83,7 @@ impl Site {
     pub(crate) fn write(&self, name: &str, contents: &str) -> Result<String> {
         let path = self.path(name);
         std::fs::write(&path, contents)?;
+        self.user.give(&path)?;
         Ok(path)
     }
 
@@ -110,10 +115,12 @@ impl Site {
             ])
             .args([
                 "--user",
-                &our_user(),
+                &self.user.to_string(),
                 "--label",
                 &format!("{LABEL}={}", self.dir),
             ])
+            // `initdb` needs its user to have a name.
+            .args(["--volume", "/etc/passwd:/etc/passwd:ro"])
             .args([
                 "--volume",
                 &format!("{0}:{0}", self.dir),
@@ -140,12 +147,9 @@ impl Site {
         command
             .args(&words[1..])
             .env("PATH", path)
+            .uid(self.user.uid)
+            .gid(self.user.gid)
             .process_group(self.process_group);
         Ok(command)
     }
-}
-
-/// Containers run as us, so that we can delete what they write.
-pub(super) fn our_user() -> String {
-    format!("{}:{}", getuid(), getgid())
 }

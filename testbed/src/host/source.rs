@@ -32,9 +32,18 @@ impl Source {
             .into_iter()
             .chain(std::env::split_paths(&inherited));
         Ok(Self::Local(std::env::join_paths(
-            path.chain([PathBuf::from("/usr/sbin")]),
+            path.chain(debian_server_dirs()),
         )?))
     }
+}
+
+/// Where Debian puts servers, which is not on a user's `PATH`.
+fn debian_server_dirs() -> impl Iterator<Item = PathBuf> {
+    let versions = std::fs::read_dir("/usr/lib/postgresql")
+        .into_iter()
+        .flatten();
+    let postgres = versions.flatten().map(|version| version.path().join("bin"));
+    postgres.chain([PathBuf::from("/usr/sbin")])
 }
 
 async fn use_containers() -> Result<bool> {

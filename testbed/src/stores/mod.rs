@@ -2,6 +2,7 @@
 
 mod etcd;
 mod mysql;
+mod postgres;
 mod redis;
 mod zookeeper;
 
@@ -21,6 +22,11 @@ pub(crate) trait Store: Send + Sync {
     fn nodes(&self) -> &[Node];
 
     fn address(&self) -> Address;
+
+    /// The address that leaves out a pooler.
+    fn direct_address(&self) -> Address {
+        self.address()
+    }
 
     /// Endpoints that clients learn of from replies, and what precedes a port there.
     fn announced(&self) -> (Vec<SocketAddr>, &'static [&'static str]) {
@@ -51,6 +57,16 @@ pub(crate) trait Store: Send + Sync {
     /// The node that orders the lock's writes. Fails during an election.
     async fn leader(&self, _namespace: &str, _name: &str) -> Result<usize> {
         Ok(0)
+    }
+
+    /// Replaces a killed leader, where the servers do not elect one themselves.
+    async fn fail_over(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Readies a node's directory for each start.
+    async fn before_start(&self, _node: usize) -> Result<()> {
+        Ok(())
     }
 
     async fn set_isolated(&self, _node: usize, _isolated: bool) -> Result<()> {
@@ -88,6 +104,7 @@ pub(crate) async fn plan(
     Ok(match setup.product() {
         Product::Redis | Product::Valkey => Box::new(redis::plan(setup, site, args).await?),
         Product::Mysql | Product::Mariadb => Box::new(mysql::plan(setup, site, args)?),
+        Product::Postgres | Product::Pgbouncer => Box::new(postgres::plan(setup, site, args)?),
         Product::Etcd => Box::new(etcd::plan(setup, site, args).await?),
         Product::Zookeeper | Product::Curator => {
             Box::new(zookeeper::plan(setup, site, args).await?)
