@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use distlock_core::backend::{Credentials, Dialer, TlsOptions, async_trait, sql};
-use distlock_core::{Error, ErrorKind, Result};
+use distlock_core::{ErrorKind, Result};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;

@@ -106,9 +106,7 @@ impl Options {
         }
         let user = option("user")?.or(location.user);
         let password = option("password")?.or(location.password);
-        let texts = [&user, &password, &option("application_name")?, &Some(settings)];
-        let mut texts = texts.into_iter().flatten().map(String::as_str).chain(driver.get_database());
-        if texts.any(|text| text.contains('\0')) {
+        if url.location().contains("%00") || url.options().any(|(_, it)| it.contains('\0')) {
             // It would end one start-up parameter and begin another.
             return Err(Error::invalid("the URL has %00 in it; remove that"));
         }

@@ -28,6 +28,8 @@ pub enum Setup {
     Mariadb,
     /// One MySQL server that asks for a client certificate and a password.
     MysqlTls,
+    /// A MySQL primary, which the URL names, and its read-only replica (node 1).
+    MysqlReplica,
     /// One PostgreSQL server.
     Postgres,
     /// One PostgreSQL server that asks for a client certificate, and a password by SCRAM.
@@ -56,7 +58,7 @@ use Setup::*;
 
 impl Setup {
     /// Every set-up.
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Redis,
         Valkey,
         RedisSentinel,
@@ -65,6 +67,7 @@ impl Setup {
         Mysql,
         Mariadb,
         MysqlTls,
+        MysqlReplica,
         Postgres,
         PostgresTls,
         PostgresPooler,
@@ -89,6 +92,7 @@ impl Setup {
             Mysql => "mysql",
             Mariadb => "mariadb",
             MysqlTls => "mysql-tls",
+            MysqlReplica => "mysql-replica",
             Postgres => "postgres",
             PostgresTls => "postgres-tls",
             PostgresPooler => "postgres-pooler",
@@ -108,7 +112,7 @@ impl Setup {
         match self {
             RedisSentinel | RedisCluster => 6,
             EtcdCluster | ZookeeperEnsemble => 3,
-            PostgresStandby => 2,
+            MysqlReplica | PostgresStandby => 2,
             _ => 1,
         }
     }
@@ -126,7 +130,7 @@ impl Setup {
         match self {
             Redis | RedisSentinel | RedisCluster | RedisTls => Product::Redis,
             Valkey => Product::Valkey,
-            Mysql | MysqlTls => Product::Mysql,
+            Mysql | MysqlTls | MysqlReplica => Product::Mysql,
             Mariadb => Product::Mariadb,
             Postgres | PostgresTls | PostgresStandby => Product::Postgres,
             PostgresPooler => Product::Pgbouncer,
@@ -147,7 +151,7 @@ impl Setup {
             Hook::ExpiringCredentials => self == EtcdTls,
             Hook::Pool => is_sql,
             Hook::DropCaches => self.product() != Product::Zookeeper,
-            Hook::DeadEndpoint | Hook::KillLeader => self.node_count() > 1,
+            Hook::DeadEndpoint | Hook::KillLeader => self.node_count() > 1 && self != MysqlReplica,
             Hook::IsolateLeader => !self.isolable_nodes().is_empty(),
             _ => false,
         }
