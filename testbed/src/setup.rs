@@ -149,7 +149,7 @@ impl Setup {
                 is_redis || is_sql || matches!(self, EtcdTls | ZookeeperDigest)
             }
             Hook::ExpiringCredentials => self == EtcdTls,
-            Hook::Pool => is_sql,
+            Hook::Pool => matches!(self.product(), Product::Mysql | Product::Mariadb),
             Hook::DropCaches => self.product() != Product::Zookeeper,
             Hook::DeadEndpoint | Hook::KillLeader => self.node_count() > 1 && self != MysqlReplica,
             Hook::IsolateLeader => !self.isolable_nodes().is_empty(),
