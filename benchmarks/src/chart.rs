@@ -3,7 +3,7 @@
 use crate::report::{Figures, Metric, Report};
 use crate::stats::rounded;
 
-const LABELS_WIDTH: f64 = 180.0;
+const LABELS_WIDTH: f64 = 190.0;
 const PANEL_WIDTH: f64 = 150.0;
 const LONGEST_BAR: f64 = 90.0;
 const HEADER_HEIGHT: f64 = 58.0;
@@ -37,7 +37,7 @@ pub(crate) fn render(report: &Report) -> String {
         shapes.push(text(12.0, y + 14.0, "strong", locks[0].store.title()));
         for (row, figures) in locks.iter().enumerate() {
             shapes.push(text(
-                96.0,
+                100.0,
                 y + row as f64 * ROW_HEIGHT + 14.0,
                 "",
                 figures.lock,

@@ -45,7 +45,7 @@ struct Arguments {
     /// The lease in the hold and idle workloads
     #[arg(long, default_value = "30s", value_parser = duration)]
     lease: Duration,
-    /// The number of locks in the hold, list, too-many and exit workloads [default: as the targets say]
+    /// The number of locks in the hold, list, too-many, exit and table-size workloads [default: as the targets say]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     locks: Option<u32>,
     /// The distlock command, for the commands workload [default: the one beside this program]

@@ -167,6 +167,12 @@ impl Report {
                 Figure::new(what, ratio, store.target(metric).map(Target::AtLeast))
             };
             self.checks.push(Check::new(store, figure));
+            // Notifications do not pass a pooler, so its target is a time and not a ratio.
+            if store == Store::Pgbouncer && matches!(metric, Metric::HandOff | Metric::LateHandOff)
+            {
+                let figure = Figure::new(metric.heading(), ours, Some(Target::AtMost(100.0)));
+                self.checks.push(Check::new(store, figure));
+            }
         }
         self.figures.extend(figures);
     }

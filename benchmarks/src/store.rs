@@ -6,7 +6,8 @@ use distlock_testbed::{Setup, Testbed};
 use serde::Serialize;
 use tempfile::TempDir;
 
-use crate::locks::{Contender, curator, etcd, mysql, ours, redis};
+use crate::locks::postgres::Protocol;
+use crate::locks::{Contender, curator, etcd, mysql, ours, postgres, redis};
 use crate::report::Metric;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
@@ -15,6 +16,9 @@ pub(crate) enum Store {
     Redis,
     Etcd,
     Mysql,
+    Postgres,
+    /// PostgreSQL through PgBouncer in transaction mode
+    Pgbouncer,
     Zookeeper,
     Sqlite,
 }
@@ -48,6 +52,8 @@ impl Store {
             Self::Redis => "Redis",
             Self::Etcd => "etcd",
             Self::Mysql => "MySQL",
+            Self::Postgres => "PostgreSQL",
+            Self::Pgbouncer => "PgBouncer",
             Self::Zookeeper => "ZooKeeper",
             Self::Sqlite => "SQLite",
         }
@@ -56,6 +62,8 @@ impl Store {
     pub(crate) fn deploy(self) -> Result<Deployment> {
         Ok(Deployment::Servers(match self {
             Self::Redis => Testbed::new(Setup::Redis),
+            Self::Postgres => Testbed::new(Setup::Postgres),
+            Self::Pgbouncer => Testbed::new(Setup::PostgresPooler),
             Self::Etcd => Testbed::new(Setup::Etcd),
             Self::Mysql => Testbed::new(Setup::Mysql),
             // The testbed's server is set to start and tidy up quickly. This undoes that.
@@ -85,6 +93,16 @@ impl Store {
                 Box::new(mysql::LeaseRow::create(&url).await?),
                 Box::new(mysql::GetLock::new(url)),
             ],
+            Self::Postgres => vec![
+                ours,
+                Box::new(postgres::LeaseRow::create(&url, Protocol::Prepared).await?),
+                Box::new(postgres::AdvisoryLock::new(&url)?),
+            ],
+            // An advisory lock belongs to a session, which this pooler does not keep.
+            Self::Pgbouncer => vec![
+                ours,
+                Box::new(postgres::LeaseRow::create(&url, Protocol::Text).await?),
+            ],
             Self::Zookeeper => vec![ours, Box::new(curator::Curator::start(address).await?)],
             Self::Sqlite => vec![ours],
         })
@@ -96,8 +114,9 @@ impl Store {
             Self::Redis => [0.85, 1.0, 1.5, 100.0],
             Self::Etcd => [0.95, 1.5, 4.0, 25.0],
             Self::Mysql => [0.9, 1.0, 1.2, 10.0],
+            Self::Postgres => [1.0, 1.5, 1.2, 25.0],
             Self::Zookeeper => [1.0, 1.2, 1.0, 1.0],
-            Self::Sqlite => return None,
+            Self::Pgbouncer | Self::Sqlite => return None,
         };
         match metric {
             Metric::Solo => Some(solo),

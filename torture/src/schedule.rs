@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use distlock_testbed::Setup;
 use fastrand::Rng;
 
 use crate::{ServerAction, ServerTarget, Store, WorkerAction};
@@ -57,12 +58,16 @@ impl Schedule {
             worker_faults.extend([W::Cut, W::Silence, W::Strand]);
             worker_faults.extend([W::HoldRequests, W::DropReplies, W::DelayReplies]);
             server_faults.push((Restart, All));
-            if setup.node_count() == 1 {
+            if setup.isolable_nodes().is_empty() {
                 server_faults.extend([(Kill, All), (Pause, All)]);
             } else {
                 let on_leader = [Kill, Kill, Restart, Pause, Isolate, Isolate];
                 server_faults.extend(on_leader.map(|action| (action, Leader)));
                 server_faults.extend([Kill, Pause, Isolate].map(|action| (action, Other)));
+            }
+            if setup == Setup::PostgresStandby {
+                server_faults.extend([Kill, Kill, Restart, Pause].map(|action| (action, Leader)));
+                server_faults.extend([Kill, Pause].map(|action| (action, Other)));
             }
         }
         Self {

@@ -4,6 +4,7 @@ pub(crate) mod curator;
 pub(crate) mod etcd;
 pub(crate) mod mysql;
 pub(crate) mod ours;
+pub(crate) mod postgres;
 pub(crate) mod redis;
 
 use std::time::Duration;

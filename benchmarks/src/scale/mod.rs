@@ -2,6 +2,7 @@
 
 pub(crate) mod holder;
 mod idle;
+mod table_size;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -42,7 +43,7 @@ pub(crate) async fn measure(
         })
     };
     let mut outcomes = Vec::new();
-    for run in runs(&[Workload::Queue]) {
+    for run in runs(&[Workload::Queue, Workload::TableSize]) {
         outcomes.push(run.await);
     }
     // These take leases to run, and count rather than time, so they run together.
@@ -82,6 +83,9 @@ async fn run(
         Workload::TooMany => overload::too_many(deployment, settings.locks.unwrap_or(20_000)).await,
         Workload::Exit => exit(deployment, settings.locks.unwrap_or(20_000)).await,
         Workload::Commands => overload::commands(deployment, &settings.command).await,
+        Workload::TableSize => {
+            table_size::measure(store, deployment, settings.locks.unwrap_or(1_000_000)).await
+        }
         _ => unreachable!("{workload:?} is compared with the baselines"),
     };
     let figures = outcome.map_err(|error| format!("{what} failed: {error:#}"))?;

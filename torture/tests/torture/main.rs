@@ -12,10 +12,12 @@ use distlock_torture::history::History;
 use distlock_torture::{Breach, Config, Store, check, run, summary};
 use libtest_mimic::{Arguments, Trial};
 
-const STORES: [Store; 6] = [
+const STORES: [Store; 8] = [
     Store::Servers(Setup::RedisCluster),
     Store::Servers(Setup::RedisSentinel),
     Store::Servers(Setup::Mysql),
+    Store::Servers(Setup::PostgresPooler),
+    Store::Servers(Setup::PostgresStandby),
     Store::Servers(Setup::EtcdCluster),
     Store::Servers(Setup::ZookeeperEnsemble),
     Store::Sqlite,
