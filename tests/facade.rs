@@ -41,6 +41,7 @@ async fn a_store_that_is_compiled_out_names_its_feature() {
         ("valkey", "redis", cfg!(feature = "redis")),
         ("redis+sentinel", "redis", cfg!(feature = "redis")),
         ("mariadb", "mysql", cfg!(feature = "mysql")),
+        ("postgresql", "postgres", cfg!(feature = "postgres")),
         ("etcds", "etcd", cfg!(feature = "etcd")),
         ("sqlite", "sqlite", cfg!(feature = "sqlite")),
         ("zookeeper", "zookeeper", cfg!(feature = "zookeeper")),

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use distlock_testbed::{Setup, Testbed};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 fn example(program: impl AsRef<OsStr>, url: &str, args: &[&str]) -> Command {
@@ -35,6 +37,10 @@ struct Running(Child);
 impl Running {
     fn start(mut command: Command) -> Result<Self> {
         Ok(Self(command.stdout(Stdio::piped()).spawn()?))
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.0.id().try_into()?), signal)?)
     }
 
     fn rest_of_line(&mut self, start: &str) -> Result<String> {
@@ -72,6 +78,11 @@ async fn stock_on_redis() -> Result<()> {
 #[tokio::test]
 async fn stock_on_mysql() -> Result<()> {
     stock_is_sold_exactly(Setup::Mysql).await
+}
+
+#[tokio::test]
+async fn stock_on_postgres() -> Result<()> {
+    stock_is_sold_exactly(Setup::PostgresPooler).await
 }
 
 #[tokio::test]
@@ -122,6 +133,58 @@ fn the_table_refuses_a_stale_holder() -> Result<()> {
         report,
         "next holder: written\nstale holder: refused\nbalance: 120\n"
     );
+    Ok(())
+}
+
+/// Starts a `fenced_transaction`, and stops it between its fence and its commit.
+fn stopped_in_its_transaction(url: &str) -> Result<Running> {
+    let mut command = example(env!("CARGO_BIN_EXE_fenced_transaction"), url, &[]);
+    command.stdin(Stdio::piped());
+    let mut holder = Running::start(command)?;
+    holder.rest_of_line("press Enter")?;
+    holder.signal(Signal::SIGSTOP)?;
+    drop(holder.0.stdin.take());
+    Ok(holder)
+}
+
+fn successor(url: &str) -> Result<Running> {
+    let mut command = example(env!("CARGO_BIN_EXE_fenced_transaction"), url, &[]);
+    command.stdin(Stdio::null());
+    Running::start(command)
+}
+
+#[tokio::test]
+async fn a_stopped_holder_cannot_commit_after_its_successor() -> Result<()> {
+    let testbed = Testbed::new(Setup::PostgresPooler);
+    let url = testbed.url("bank").await?;
+    let mut stopped = stopped_in_its_transaction(&url)?;
+    for balance in ["120", "140"] {
+        assert_eq!(successor(&url)?.rest_of_line("committed ")?, balance);
+    }
+    stopped.signal(Signal::SIGCONT)?;
+    assert!(!stopped.0.wait()?.success());
+    let balance = testbed.cli(&["-c", "SELECT balance FROM accounts"]).await?;
+    assert_eq!(balance.trim(), "140");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_successor_waits_for_a_stopped_holders_open_transaction() -> Result<()> {
+    let patient = ["--idle_in_transaction_session_timeout=2min"];
+    let testbed = Testbed::new(Setup::Postgres).with_args(patient);
+    let url = testbed.url("bank").await?;
+    let mut stopped = stopped_in_its_transaction(&url)?;
+    let mut next = successor(&url)?;
+    // Until the stopped holder's lease is long over, and the other has asked again since.
+    let overdue = "SELECT min(expires_at) < now() - interval '2s' AND count(*) = 2 \
+                   FROM distlock_claims";
+    while testbed.cli(&["-c", overdue]).await?.trim() != "t" {
+        ensure!(next.0.try_wait()?.is_none(), "the successor did not wait");
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    stopped.signal(Signal::SIGCONT)?;
+    assert_eq!(stopped.rest_of_line("committed ")?, "120");
+    assert_eq!(next.rest_of_line("committed ")?, "140");
     Ok(())
 }
 

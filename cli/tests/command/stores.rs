@@ -105,6 +105,11 @@ async fn scripts_work_on_mysql() -> Result<()> {
 }
 
 #[tokio::test]
+async fn scripts_work_on_postgres_through_a_pooler() -> Result<()> {
+    scripts_work_on(Setup::PostgresPooler).await
+}
+
+#[tokio::test]
 async fn scripts_work_on_etcd() -> Result<()> {
     scripts_work_on(Setup::Etcd).await
 }
@@ -159,6 +164,7 @@ async fn two_hundred_queued_commands_all_run_on(setup: Setup) -> Result<()> {
 #[tokio::test]
 async fn two_hundred_queued_commands_all_run_with_default_limits() -> Result<()> {
     two_hundred_queued_commands_all_run_on(Setup::Mysql).await?;
+    two_hundred_queued_commands_all_run_on(Setup::Postgres).await?;
     two_hundred_queued_commands_all_run_on(Setup::Zookeeper).await
 }
 
