@@ -11,6 +11,7 @@ use url::Url;
 
 use crate::{connect, refused, run, session, sql};
 
+#[tokio::main(flavor = "current_thread")]
 pub(crate) async fn bad_ones_name_the_remedy() -> Result<()> {
     for (options, words) in [
         ("channel_binding=require", "sslmode=verify-full"),

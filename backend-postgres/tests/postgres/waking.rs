@@ -49,7 +49,7 @@ pub(crate) async fn pooled_and_direct_clients_take_turns(cx: Context, testbed: A
     let mut guard = direct.lock("x").acquire().await?;
     for next in [&pooled, &direct] {
         let lock = next.lock("x");
-        ensure!(lock.try_acquire().await?.is_none());
+        ensure!(next.lock("x").try_acquire().await?.is_none());
         let waiter = tokio::spawn(async move { lock.acquire().await });
         sleep(cx.slack()).await;
         ensure!(!waiter.is_finished());
