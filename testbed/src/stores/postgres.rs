@@ -24,6 +24,8 @@ const SCHEMA: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
     "/../backend-postgres/src/schema.sql"
 );
+/// The lock under which clients run the schema, since two runs at once fail.
+const AWAIT_OTHER_CREATORS: &str = "SELECT pg_advisory_xact_lock(x'646973746c6f636b'::bigint)";
 
 pub(super) struct Postgres {
     site: Arc<Site>,
@@ -332,10 +334,10 @@ impl Store for Postgres {
     async fn least_rights(&self, _namespace: &str) -> Result<Address> {
         let schema = std::fs::read_to_string(SCHEMA).context(SCHEMA)?;
         // The tables must be the usual account's, as they are when its client creates them.
-        self.sql(&format!("SET ROLE {USER};\n{schema}")).await?;
         let user = new_user();
         self.sql(&format!(
-            "CREATE USER {user} PASSWORD '{PASSWORD}';\n\
+            "{AWAIT_OTHER_CREATORS}; SET ROLE {USER};\n{schema}\nRESET ROLE;\n\
+             CREATE USER {user} PASSWORD '{PASSWORD}';\n\
              GRANT SELECT, INSERT, UPDATE, DELETE\n\
              ON distlock_claims, distlock_tokens, distlock_layout TO {user}"
         ))
