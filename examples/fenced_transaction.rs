@@ -38,7 +38,9 @@ async fn main() -> Result<()> {
     io::stdin().read_line(&mut String::new())?;
 
     let write = format!("UPDATE accounts SET balance = {balance} + 20 WHERE id = 7");
-    (raw_sql(AssertSqlSafe(write)).execute(&mut *transaction).await)
+    (raw_sql(AssertSqlSafe(write))
+        .execute(&mut *transaction)
+        .await)
         .context("the write was refused")?;
     transaction.commit().await?;
     println!("committed {}", balance + 20);

@@ -3,7 +3,8 @@
 use std::fmt::{Display, Write};
 use std::io;
 
-use distlock_core::backend::{Certificates, Credentials, Dialer, TlsOptions, async_trait};
+use distlock_core::backend::sql::{TlsCache, check_layout_version};
+use distlock_core::backend::{Credentials, Dialer, TlsOptions, async_trait};
 use distlock_core::{Error, Result};
 use futures_util::{FutureExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -42,9 +43,7 @@ const FIND_TABLES: &str = "SELECT 1 FROM distlock_claims, distlock_tokens LIMIT 
 pub(crate) struct MySqlDialer {
     options: MySqlConnectOptions,
     tls: Option<TlsOptions>,
-    /// Kept while the files stay the same. With new options the driver loads all of the system's
-    /// authorities again, and blocks the runtime as it does.
-    latest: Mutex<Option<(Certificates, MySqlConnectOptions)>>,
+    tls_cache: TlsCache<MySqlConnectOptions>,
 }
 
 impl MySqlDialer {
@@ -54,7 +53,7 @@ impl MySqlDialer {
         Self {
             options,
             tls,
-            latest: Mutex::default(),
+            tls_cache: TlsCache::default(),
         }
     }
 
@@ -78,23 +77,17 @@ impl MySqlDialer {
             // Setting the mode makes the driver read its own files again.
             return Ok(self.options.clone().ssl_mode(self.ssl_mode()));
         };
-        let files = tls.read()?;
-        let mut latest = self.latest.lock();
-        if let Some((known, options)) = &*latest
-            && (&known.ca, &known.cert_and_key) == (&files.ca, &files.cert_and_key)
-        {
-            return Ok(options.clone());
-        }
-        let mut options = self.options.clone();
-        if let Some(ca) = &files.ca {
-            options = options.ssl_ca_from_pem(ca.clone().into());
-        }
-        if let Some((cert, key)) = &files.cert_and_key {
-            options = options.ssl_client_cert_from_pem(cert);
-            options = options.ssl_client_key_from_pem(key);
-        }
-        *latest = Some((files, options.clone()));
-        Ok(options)
+        self.tls_cache.get(tls, |files| {
+            let mut options = self.options.clone();
+            if let Some(ca) = &files.ca {
+                options = options.ssl_ca_from_pem(ca.clone().into());
+            }
+            if let Some((cert, key)) = &files.cert_and_key {
+                options = options.ssl_client_cert_from_pem(cert);
+                options = options.ssl_client_key_from_pem(key);
+            }
+            options
+        })
     }
 }
 
@@ -203,11 +196,8 @@ impl Connection {
             return Err(vitess());
         }
         match row.try_get_unchecked(0).map_err(from_driver)? {
-            Some::<i64>(version) if version > VERSION => Err(Error::unsupported(format!(
-                "the tables have layout version {version}, and this client knows only {VERSION}: \
-                 upgrade distlock"
-            ))),
-            version => Ok(version.is_some()),
+            Some(version) => check_layout_version(version, VERSION).map(|()| true),
+            None => Ok(false),
         }
     }
 }

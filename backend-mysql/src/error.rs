@@ -4,7 +4,14 @@ use std::error::Error as _;
 use std::io;
 
 use distlock_core::Error;
+use distlock_core::backend::sql::TlsSpelling;
 use sqlx::mysql::MySqlDatabaseError;
+
+const TLS: TlsSpelling = TlsSpelling {
+    files: ["ssl-ca", "ssl-cert", "ssl-key"],
+    plain_text: "ssl-mode=disabled",
+    unverified: "ssl-verify=false",
+};
 
 const TOO_MANY_CONNECTIONS: u16 = 1040;
 const DATABASE_DENIED: u16 = 1044;
@@ -43,13 +50,11 @@ pub(crate) fn from_driver(cause: sqlx::Error) -> Error {
             );
         }
         (_, Some(number)) => from_server(number, &text),
-        // The driver's words would quote the whole file, which may hold a key too.
-        (sqlx::Error::Tls(_), _) if text.contains("Invalid certificate") => {
-            return Error::unavailable("the certificate in ssl-ca cannot be parsed");
-        }
-        (sqlx::Error::Tls(_), _) => from_tls(&text),
+        (sqlx::Error::Tls(_), _) => return TLS.explain(cause),
         // This is how rustls reports a certificate that either side refused.
-        (sqlx::Error::Io(why), _) if why.kind() == io::ErrorKind::InvalidData => from_tls(&text),
+        (sqlx::Error::Io(why), _) if why.kind() == io::ErrorKind::InvalidData => {
+            return TLS.explain(cause);
+        }
         (sqlx::Error::Io(why), _) => Error::network(why),
         (sqlx::Error::Configuration(_), _) => {
             Error::invalid("ssl-key must hold a private key, and go with ssl-cert")
@@ -61,28 +66,6 @@ pub(crate) fn from_driver(cause: sqlx::Error) -> Error {
         _ => Error::unavailable("its answer cannot be understood"),
     };
     error.with_source(cause)
-}
-
-/// Goes by the text, because the driver exports no type for these.
-fn from_tls(cause: &str) -> Error {
-    if cause.contains("KeyMismatch") {
-        // They may be in the middle of being replaced.
-        return Error::unavailable("ssl-key is not the key of ssl-cert");
-    }
-    Error::denied(if cause.contains("server does not support TLS") {
-        "the URL asks for TLS; turn it on in the server, or for plain text make ssl-mode=disabled \
-         the URL's only TLS option"
-    } else if cause.contains("not valid for name") || cause.contains("NotValidForName") {
-        "its certificate is for another name; give that name in tls_server_name=NAME, or encrypt \
-         without verifying with ssl-verify=false"
-    } else if cause.contains("invalid peer certificate") {
-        "its certificate is not trusted; give its authority in ssl-ca=PATH, or encrypt without \
-         verifying with ssl-verify=false"
-    } else if cause.contains("received fatal alert") {
-        "it refused the TLS handshake; check ssl-cert and ssl-key"
-    } else {
-        "TLS failed"
-    })
 }
 
 fn from_server(number: u16, text: &str) -> Error {

@@ -1,13 +1,12 @@
 //! What operators ask: who holds a lock, and which locks there are.
 
 use distlock_core::backend::Page;
+use distlock_core::backend::sql::{LOCKS_PER_PAGE, page};
 use distlock_core::{LockStatus, Name, Result};
 
 use crate::batch::{Batches, select};
 use crate::layout::Hex;
-use crate::read::{self, text};
-
-const LOCKS_PER_PAGE: usize = 500;
+use crate::read::{self, bytes};
 
 /// A status for each name, or why its rows cannot be parsed.
 pub(crate) async fn describe(
@@ -34,13 +33,6 @@ pub(crate) async fn list(batches: &Batches, prefix: &str, cursor: Option<&str>) 
         Hex(cursor.unwrap_or_default()),
     );
     let rows = select(batches, sql).await?;
-    let names = rows.iter().flat_map(|row| Name::new(text(row, 0)?));
-    let names: Vec<_> = names.collect();
-    let next = names.last().filter(|_| rows.len() == LOCKS_PER_PAGE);
-    let next = next.map(Name::to_string);
-    let locks = describe(batches, names).await?.into_iter().flatten();
-    Ok(Page::new(
-        locks.filter(|lock| !lock.is_free()).collect(),
-        next,
-    ))
+    let names = rows.iter().map(|row| bytes(row, 0).to_vec());
+    page(names.collect(), |names| describe(batches, names)).await
 }

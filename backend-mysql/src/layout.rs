@@ -5,12 +5,12 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
+use distlock_core::backend::sql::{comma_separated, token_counter};
 use distlock_core::backend::{Claim, ClaimId, Release};
 use distlock_core::{Name, Token};
 
 pub(crate) const SCHEMA: &str = include_str!("schema.sql");
 pub(crate) const VERSION: i64 = 1;
-const COUNTERS: u16 = 4096;
 
 /// The server's clock when a statement starts, whatever its time zone.
 pub(crate) const NOW: &str = "UTC_TIMESTAMP(6)";
@@ -25,11 +25,6 @@ impl<T: AsRef<[u8]>> Display for Hex<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "X'{}'", hex::encode(&self.0))
     }
-}
-
-pub(crate) fn comma_separated(items: impl IntoIterator<Item = impl Display>) -> String {
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    items.join(",")
 }
 
 fn from_now(time: Duration) -> String {
@@ -122,10 +117,7 @@ impl Namespace {
     }
 
     fn counter(&self, name: &Name) -> u16 {
-        let mut checksum = crc16::State::<crc16::XMODEM>::new();
-        checksum.update(self.0.as_bytes());
-        checksum.update(name.as_bytes());
-        checksum.get() % COUNTERS
+        token_counter(&self.0, name)
     }
 
     /// Locks the claims' counters, in one order for all clients, and raises each by enough for all.

@@ -2,25 +2,22 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
+use distlock_core::backend::sql::{READ_AT, comma_separated, moment, unparsable_row};
 use distlock_core::backend::{ClaimId, Queue, QueuedClaim};
-use distlock_core::{Error, Mode, Name, Result, Token};
+use distlock_core::{Mode, Name, Result, Token};
 use sqlx::Row;
 use sqlx::mysql::MySqlRow;
 
 use crate::connection::{Outcome, Packet, Position};
 use crate::error::from_driver;
-use crate::layout::{Hex, NOW, Namespace, comma_separated};
+use crate::layout::{Hex, NOW, Namespace};
 
 /// How many claims make the head of a queue.
 pub(crate) const HEAD: usize = 24;
 
 /// With more names than this, one statement for whole queues is cheaper than one for each head.
 const MAX_HEADS: usize = 8;
-
-/// Rows come with times relative to the server's clock, which is taken to show this.
-const READ_AT: Duration = Duration::from_secs(1 << 32);
 
 /// How much of a queue to read, at least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,13 +187,8 @@ pub(crate) fn by_name(
         rows_by_name.entry(bytes(row, 0)).or_default().push(row);
     }
     let parse = |row| {
-        claim(row).map_err(|why| {
-            Error::invalid(format!(
-                "the lock's row in distlock_claims with id {:?} cannot be parsed; delete it",
-                String::from_utf8_lossy(bytes(row, 1))
-            ))
-            .with_source(why)
-        })
+        let id = || String::from_utf8_lossy(bytes(row, 1));
+        claim(row).map_err(|why| unparsable_row(&id()).with_source(why))
     };
     let with_claims = |name: Name| {
         let rows = rows_by_name
@@ -214,10 +206,6 @@ pub(crate) fn queue(claims: Vec<QueuedClaim>) -> Queue {
 
 fn claim(row: &MySqlRow) -> Result<QueuedClaim> {
     let number = |column| row.try_get_unchecked::<i64, _>(column).map_err(from_driver);
-    let moment = |micros: i64| match Duration::from_micros(micros.unsigned_abs()) {
-        ago if micros < 0 => READ_AT.saturating_sub(ago),
-        ahead => READ_AT + ahead,
-    };
     let (token, mode) = (Token::new(number(2)?), Mode::from_code(number(3)?));
     let mut claim = QueuedClaim::new(text(row, 1)?.parse()?, token, mode, moment(number(5)?));
     claim.hold_count = number(4)?.try_into().unwrap_or(u32::MAX);

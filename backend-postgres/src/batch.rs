@@ -1,4 +1,4 @@
-//! A batch of writes as one transaction, and its reads as another.
+//! A batch of jobs as few transactions: usually one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use distlock_core::backend::{
     Batcher, Carrier, ClaimId, ManagedConnection, Priority, Waiters, Wake, async_trait,
 };
-use distlock_core::{Result, Token};
+use distlock_core::{Name, Result, Token};
 use parking_lot::Mutex;
 use sqlx::postgres::PgRow;
 
@@ -23,6 +23,33 @@ pub(crate) enum Job {
     Write(Write),
     /// One `SELECT`.
     Read(String),
+}
+
+/// Jobs of one kind share a transaction. Kinds are sent in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    /// Apart from other writes, which can wait for a counter, and fail for it.
+    Renewal,
+    Write,
+    /// Apart from the writes, since a long reply that nobody reads would keep their rows locked.
+    Read,
+}
+
+impl Job {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Write(Write::Renew(_)) => Kind::Renewal,
+            Self::Write(_) => Kind::Write,
+            Self::Read(_) => Kind::Read,
+        }
+    }
+
+    fn order(&self) -> (Kind, Option<(&Name, ClaimId)>) {
+        match self {
+            Self::Write(write) => (self.kind(), Some(write.row())),
+            Self::Read(_) => (self.kind(), None),
+        }
+    }
 }
 
 pub(crate) enum Done {
@@ -86,15 +113,45 @@ impl TransactionCarrier {
         Arc::new(Batcher::new(carrier, 1, MAX_BATCH))
     }
 
+    /// Sends jobs of one kind.
+    async fn send(&self, connection: &Connection, jobs: &[(usize, Job)]) -> Result<Vec<Done>> {
+        let (mut writes, mut reads) = (Vec::new(), Vec::new());
+        for (_, job) in jobs {
+            match job {
+                Job::Write(write) => writes.push(write),
+                Job::Read(sql) => reads.push(sql.as_str()),
+            }
+        }
+        let done = if reads.is_empty() {
+            self.write(connection, &writes).await?
+        } else {
+            let statements = connection
+                .run(&reads.join(";"))
+                .await
+                .map_err(from_driver)?;
+            statements
+                .into_iter()
+                .map(|it| Done::Read(it.rows))
+                .collect()
+        };
+        (done.len() == jobs.len())
+            .then_some(done)
+            .ok_or_else(not_understood)
+    }
+
     async fn write(&self, connection: &Connection, writes: &[&Write]) -> Result<Vec<Done>> {
         let mut sql = self.namespace.write(writes);
-        let adds = writes.iter().any(|write| matches!(write, Write::Acquire(_)));
+        let adds = writes
+            .iter()
+            .any(|write| matches!(write, Write::Acquire(_)));
         let sweeps = adds && *self.next_sweep.lock() <= Instant::now();
         if sweeps {
             sql = format!("{sql}; {}", layout::sweep());
         }
         let statements = connection.run(&sql).await.map_err(from_driver)?;
-        let swept_all = statements.last().is_some_and(|it| it.rows_affected < ROWS_PER_SWEEP as u64);
+        let swept_all = statements
+            .last()
+            .is_some_and(|it| it.rows_affected < ROWS_PER_SWEEP as u64);
         if sweeps && swept_all {
             *self.next_sweep.lock() = Instant::now() + SWEEP_EVERY;
         }
@@ -115,42 +172,24 @@ impl Carrier for TransactionCarrier {
     type Reply = Result<Done>;
 
     async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Result<Done>>> {
-        let (mut writes, mut reads) = (Vec::new(), Vec::new());
-        for (at, job) in jobs.iter().enumerate() {
-            match job {
-                Job::Write(write) => writes.push((at, write)),
-                Job::Read(sql) => reads.push((at, sql.as_str())),
-            }
-        }
-        writes.sort_by_key(|(_, write)| write.row());
-        let (write_positions, writes): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
-        let (read_positions, reads): (Vec<_>, Vec<_>) = reads.into_iter().unzip();
-
-        let mut replies = Vec::from_iter(jobs.iter().map(|_| None));
-        if !writes.is_empty() {
-            let write = |connection: Arc<_>| async move { self.write(&connection, &writes).await };
-            let done = self.connection.exchange(write).await?;
-            for (at, done) in write_positions.into_iter().zip(done) {
-                replies[at] = Some(Ok(done));
-            }
-        }
-        // Apart from the writes, since a long reply that nobody reads would keep their rows locked.
-        let mut failure = None;
-        if !reads.is_empty() {
-            let read = |connection: Arc<Connection>| async move {
-                connection.run(&reads.join(";")).await.map_err(from_driver)
+        let mut jobs = Vec::from_iter(jobs.into_iter().enumerate());
+        jobs.sort_by(|(_, a), (_, b)| a.order().cmp(&b.order()));
+        let mut replies: Vec<(usize, Result<Done>)> = Vec::with_capacity(jobs.len());
+        for jobs in jobs.chunk_by(|(_, a), (_, b)| a.kind() == b.kind()) {
+            let send = |connection: Arc<_>| async move { self.send(&connection, jobs).await };
+            let done = match replies.last() {
+                // Another dial would keep the callers from hearing of the failure.
+                Some((_, Err(error))) => Err(error.clone()),
+                _ => self.connection.exchange(send).await,
             };
-            match self.connection.exchange(read).await {
-                Ok(statements) => {
-                    for (at, statement) in read_positions.into_iter().zip(statements) {
-                        replies[at] = Some(Ok(Done::Read(statement.rows)));
-                    }
-                }
-                Err(error) => failure = Some(error),
+            let positions = jobs.iter().map(|&(position, _)| position);
+            match done {
+                Ok(done) => replies.extend(positions.zip(done.into_iter().map(Ok))),
+                Err(error) => replies.extend(positions.map(|at| (at, Err(error.clone())))),
             }
         }
-        let unanswered = || Err(failure.clone().unwrap_or_else(not_understood));
-        Ok(replies.into_iter().map(|reply| reply.unwrap_or_else(unanswered)).collect())
+        replies.sort_by_key(|&(position, _)| position);
+        Ok(replies.into_iter().map(|(_, reply)| reply).collect())
     }
 
     fn priority(&self, job: &Job) -> Priority {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use distlock_core::backend::{Credentials, Dialer, TlsOptions, async_trait, sql};
+use distlock_core::backend::sql::{self, TlsCache};
+use distlock_core::backend::{Certificates, Credentials, Dialer, TlsOptions, async_trait};
 use distlock_core::{ErrorKind, Result};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
@@ -39,21 +40,30 @@ const ONE_CREATOR_AT_A_TIME: &str = "SET LOCAL lock_timeout = '4s'; \
 pub(crate) struct PostgresDialer {
     servers: Vec<PgConnectOptions>,
     tls: Option<TlsOptions>,
+    tls_cache: TlsCache<Vec<PgConnectOptions>>,
     pub(crate) schema: Schema,
     /// Which server a dial tries first.
     first: Arc<AtomicUsize>,
 }
 
 impl PostgresDialer {
-    pub(crate) fn new(servers: Vec<PgConnectOptions>, tls: Option<TlsOptions>, schema: Schema) -> Self {
+    pub(crate) fn new(
+        servers: Vec<PgConnectOptions>,
+        tls: Option<TlsOptions>,
+        schema: Schema,
+    ) -> Self {
         let adapt = |options: PgConnectOptions| {
-            let name = options.get_application_name().unwrap_or("distlock").to_owned();
+            let name = options
+                .get_application_name()
+                .unwrap_or("distlock")
+                .to_owned();
             // PgBouncer refuses the driver's `extra_float_digits`.
             (options.application_name(&name).extra_float_digits(None)).disable_statement_logging()
         };
         Self {
             servers: servers.into_iter().map(adapt).collect(),
             tls,
+            tls_cache: TlsCache::default(),
             schema,
             first: Arc::default(),
         }
@@ -73,30 +83,30 @@ impl PostgresDialer {
         server: usize,
         credentials: &Credentials,
     ) -> Result<PgConnectOptions> {
-        // Setting the mode makes the driver forget the certificates that it has read.
-        let mut options = self.servers[server].clone().ssl_mode(self.ssl_mode());
+        let mut options = match &self.tls {
+            Some(tls) => {
+                let apply =
+                    |files: &_| Vec::from_iter(self.servers.iter().map(|it| with_files(it, files)));
+                self.tls_cache.get(tls, apply)?.swap_remove(server)
+            }
+            // Setting the mode makes the driver read its own files again.
+            None => self.servers[server].clone().ssl_mode(self.ssl_mode()),
+        };
         if let Some(user) = credentials.user() {
             options = options.username(user);
         }
         if let Some(password) = credentials.expose_password() {
             options = options.password(password);
         }
-        let Some(tls) = &self.tls else {
-            return Ok(options);
-        };
-        let certificates = tls.read()?;
-        if let Some(ca) = certificates.ca {
-            options = options.ssl_root_cert_from_pem(ca.into());
-        }
-        if let Some((cert, key)) = certificates.cert_and_key {
-            options = options.ssl_client_cert_from_pem(cert).ssl_client_key_from_pem(key);
-        }
-        if let Some(name) = tls.server_name() {
+        if let Some(name) = self.tls.as_ref().and_then(TlsOptions::server_name) {
             // The driver verifies its host, and dials another only if given that as an IP address.
             let host = options.get_host().trim_matches(['[', ']']).to_owned();
             let found = tokio::net::lookup_host((host, 0)).await;
             let found = found.map_err(|why| from_driver(why.into()))?;
-            let ip = found.map(|address| address.ip()).min().ok_or_else(not_understood)?;
+            let ip = found
+                .map(|address| address.ip())
+                .min()
+                .ok_or_else(not_understood)?;
             options = options.host(name).hostaddr(ip);
         }
         Ok(options)
@@ -116,7 +126,10 @@ impl PostgresDialer {
             is_direct: false,
             first: None,
         };
-        let session = connection.run(DESCRIBE_SESSION).await.map_err(from_driver)?;
+        let session = connection
+            .run(DESCRIBE_SESSION)
+            .await
+            .map_err(from_driver)?;
         let session = session.first().and_then(|it| it.rows.first());
         let session = session.ok_or_else(not_understood)?;
         if column(session, 0)? {
@@ -129,6 +142,19 @@ impl PostgresDialer {
         connection.ensure_layout(&self.schema).await?;
         Ok(connection)
     }
+}
+
+fn with_files(options: &PgConnectOptions, files: &Certificates) -> PgConnectOptions {
+    let mut options = options.clone();
+    if let Some(ca) = &files.ca {
+        options = options.ssl_root_cert_from_pem(ca.clone().into());
+    }
+    if let Some((cert, key)) = &files.cert_and_key {
+        options = options
+            .ssl_client_cert_from_pem(cert)
+            .ssl_client_key_from_pem(key);
+    }
+    options
 }
 
 fn address(options: &PgConnectOptions) -> String {
@@ -149,7 +175,8 @@ impl Dialer for PostgresDialer {
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {
-        let (first, count, credentials) = (self.first.load(Relaxed), self.servers.len(), &credentials);
+        let (first, count, credentials) =
+            (self.first.load(Relaxed), self.servers.len(), &credentials);
         let attempt = |turn: usize| async move {
             if turn > 0 {
                 tokio::time::sleep(HEAD_START * turn as u32).await;
@@ -175,8 +202,15 @@ impl Dialer for PostgresDialer {
             (is_unavailable, !error.is_server_full(), *server)
         });
         let (server, error) = failures.remove(0);
-        let others = if count > 1 { " (no other host serves either)" } else { "" };
-        Err(error.with_server(format!("PostgreSQL at {}{others}", address(&self.servers[server]))))
+        let others = if count > 1 {
+            " (no other host serves either)"
+        } else {
+            ""
+        };
+        Err(error.with_server(format!(
+            "PostgreSQL at {}{others}",
+            address(&self.servers[server])
+        )))
     }
 }
 
@@ -234,7 +268,10 @@ impl Connection {
         self.finds_layout(READ_VERSION).await?;
         // Were the schema missing, `pg_temp` would get the tables.
         let only_there = format!("SET LOCAL search_path = {}", schema.quoted());
-        match self.run(&format!("{ONE_CREATOR_AT_A_TIME}; {only_there}; {DDL}")).await {
+        match self
+            .run(&format!("{ONE_CREATOR_AT_A_TIME}; {only_there}; {DDL}"))
+            .await
+        {
             Ok(_) => self.finds_layout(&find).await.map(drop),
             // Another account may have been first, and then we may not replace its functions.
             Err(_) if matches!(self.finds_layout(&find).await, Ok(true)) => Ok(()),

@@ -42,7 +42,9 @@ pub(crate) fn from_driver(cause: sqlx::Error) -> Error {
             return TLS.explain(cause);
         }
         sqlx::Error::Io(why) => Error::network(why),
-        sqlx::Error::Configuration(_) => Error::invalid("the driver refuses an option"),
+        sqlx::Error::Configuration(_) => {
+            Error::invalid("sslkey must hold a private key, and go with sslcert")
+        }
         _ => not_understood(),
     };
     error.with_source(cause)
@@ -128,6 +130,8 @@ pub(crate) fn is_missing_layout(error: &sqlx::Error) -> bool {
 /// Whether a row that was to be locked is gone. A serializable transaction's other conflicts have
 /// the same code, but they come with a hint.
 pub(crate) fn is_deleted_row(error: &sqlx::Error) -> bool {
-    let details = error.as_database_error().and_then(|why| why.try_downcast_ref());
+    let details = error
+        .as_database_error()
+        .and_then(|why| why.try_downcast_ref());
     has_code(error, SERIALIZATION_FAILURE) && details.and_then(PgDatabaseError::hint).is_none()
 }

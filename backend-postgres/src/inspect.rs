@@ -14,7 +14,9 @@ pub(crate) async fn describe(
 ) -> Result<Vec<Result<LockStatus>>> {
     let rows = select(batches, batches.carrier().namespace.read(&names, None)).await?;
     let queues = layout::queues(names.len(), &rows)?.into_iter().zip(names);
-    Ok(queues.map(|(queue, name)| Ok(queue?.status(name))).collect())
+    Ok(queues
+        .map(|(queue, name)| Ok(queue?.status(name)))
+        .collect())
 }
 
 pub(crate) async fn list(batches: &Batches, prefix: &str, cursor: Option<&str>) -> Result<Page> {
@@ -30,5 +32,8 @@ pub(crate) async fn list(batches: &Batches, prefix: &str, cursor: Option<&str>) 
     );
     let rows = select(batches, sql).await?;
     let names = rows.iter().map(|row| hex_column(row, 0));
-    sql::page(names.collect::<Result<_>>()?, |names| describe(batches, names)).await
+    sql::page(names.collect::<Result<_>>()?, |names| {
+        describe(batches, names)
+    })
+    .await
 }

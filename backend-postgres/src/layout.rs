@@ -212,7 +212,10 @@ fn claim(row: &PgRow) -> Result<QueuedClaim> {
     let moment = |at| column(row, at).map(|micros: f64| sql::moment(micros as i64));
     let id: &str = column(row, 1)?;
     let id = id.parse().map_err(|_| sql::unparsable_row(id))?;
-    let (token, mode) = (Token::new(column(row, 2)?), Mode::from_code(column(row, 3)?));
+    let (token, mode) = (
+        Token::new(column(row, 2)?),
+        Mode::from_code(column(row, 3)?),
+    );
     let mut claim = QueuedClaim::new(id, token, mode, moment(7)?);
     claim.hold_count = column::<i64>(row, 4)?.try_into().unwrap_or(u32::MAX);
     claim.label = String::from_utf8_lossy(&hex_column(row, 5)?).into_owned();

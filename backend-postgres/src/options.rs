@@ -75,13 +75,17 @@ impl Options {
         for (name, allowed, remedy) in LIMITED {
             if let Some(value) = option(name)?.filter(|it| !allowed.contains(&it.as_str())) {
                 let value = value.escape_debug();
-                return Err(Error::invalid(format!("{name}={value} is refused: {remedy}")));
+                return Err(Error::invalid(format!(
+                    "{name}={value} is refused: {remedy}"
+                )));
             }
         }
         let (settings, first_in_path) = split_search_path(&option("options")?.unwrap_or_default());
         let schema = match (option("schema")?, first_in_path) {
             (Some(one), Some(other)) if one != other => {
-                return Err(Error::invalid("schema and search_path differ; keep one of them"));
+                return Err(Error::invalid(
+                    "schema and search_path differ; keep one of them",
+                ));
             }
             (one, other) => Schema::new(one.or(other).as_deref().unwrap_or("public"))?,
         };
@@ -161,7 +165,8 @@ fn servers(
     }
     if let Some(list) = url.option::<String>("port")? {
         let parsed: Result<_, _> = list.split(',').map(|port| port.parse().map(Some)).collect();
-        ports = parsed.map_err(|why| Error::invalid(format!("bad value for the option port: {why}")))?;
+        ports = parsed
+            .map_err(|why| Error::invalid(format!("bad value for the option port: {why}")))?;
     }
     if hosts.is_empty() {
         hosts.push(driver.get_host().to_owned());
@@ -170,7 +175,9 @@ fn servers(
         ports = vec![ports.pop().flatten(); hosts.len()];
     }
     if ports.len() != hosts.len() || hosts.iter().any(String::is_empty) {
-        return Err(Error::invalid("name each host, and give one port for all or one for each"));
+        return Err(Error::invalid(
+            "name each host, and give one port for all or one for each",
+        ));
     }
     let server = |(host, port): (&String, Option<u16>)| {
         (driver.clone().host(host)).port(port.unwrap_or(driver.get_port()))
@@ -183,8 +190,13 @@ fn driver_options(settings: &str) -> Result<PgConnectOptions> {
     if settings.is_empty() {
         return Ok(PgConnectOptions::new_without_pgpass());
     }
-    let url = Url::parse_with_params("postgres://", [("options", settings)])
-        .map_err(|why| Error::invalid(format!("bad value for the option options: {why}")))?;
+    // Without a password it would take the local server's from `.pgpass`, for any host.
+    let password = std::env::var("PGPASSWORD").unwrap_or_default();
+    let url = Url::parse_with_params(
+        "postgres://",
+        [("options", settings), ("password", &password)],
+    )
+    .map_err(|why| Error::invalid(format!("bad value for the option options: {why}")))?;
     PgConnectOptions::from_url(&url)
         .map_err(|why| Error::invalid("the driver refuses the URL").with_source(why))
 }

@@ -50,7 +50,11 @@ impl PostgresStore {
     /// Connects with the driver's options, and creates the tables in `schema` if need be.
     ///
     /// The options' TLS mode is used as it is.
-    pub async fn with_options(options: PgConnectOptions, schema: &str, scope: Scope) -> Result<Self> {
+    pub async fn with_options(
+        options: PgConnectOptions,
+        schema: &str,
+        scope: Scope,
+    ) -> Result<Self> {
         let options = Options {
             servers: vec![options],
             tls: None,
@@ -90,27 +94,35 @@ impl DistLock for PostgresStore {
         let recipients = &self.batches.carrier().recipients;
         let mut early_wake = recipients.asking.register(claim);
         let queued = |token| Place::new(token, claim.waiting_lease());
-        Ok(match write(&self.batches, Write::Acquire(claim.clone())).await? {
-            Outcome::Granted(token) => Acquired::Granted(Grant::new(token, claim.granted_lease())),
-            Outcome::Queued(token) => {
-                let answer = self.poller.watch(claim, Acquired::Queued(queued(token)));
-                if let Some(wake) = (&mut early_wake).now_or_never() {
-                    recipients.waiting.wake(claim.id(), wake);
+        Ok(
+            match write(&self.batches, Write::Acquire(claim.clone())).await? {
+                Outcome::Granted(token) => {
+                    Acquired::Granted(Grant::new(token, claim.granted_lease()))
                 }
-                answer
-            }
-            // Nothing announces the end of a fence, and a poll cannot see one.
-            Outcome::Fenced(token) => Acquired::Queued(queued(token).recheck_in(RETRY_BEHIND_A_FENCE)),
-            Outcome::Busy => Acquired::Busy,
-            _ => return Err(not_understood()),
-        })
+                Outcome::Queued(token) => {
+                    let answer = self.poller.watch(claim, Acquired::Queued(queued(token)));
+                    if let Some(wake) = (&mut early_wake).now_or_never() {
+                        recipients.waiting.wake(claim.id(), wake);
+                    }
+                    answer
+                }
+                // Nothing announces the end of a fence, and a poll cannot see one.
+                Outcome::Fenced(token) => {
+                    Acquired::Queued(queued(token).recheck_in(RETRY_BEHIND_A_FENCE))
+                }
+                Outcome::Busy => Acquired::Busy,
+                _ => return Err(not_understood()),
+            },
+        )
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
-        Ok(match write(&self.batches, Write::Renew(renewal.clone())).await? {
-            Outcome::Done => Renewed::ValidFor(renewal.claim.lease()),
-            _ => Renewed::Gone,
-        })
+        Ok(
+            match write(&self.batches, Write::Renew(renewal.clone())).await? {
+                Outcome::Done => Renewed::ValidFor(renewal.claim.lease()),
+                _ => Renewed::Gone,
+            },
+        )
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
@@ -128,7 +140,9 @@ impl DistLock for PostgresStore {
     fn identity(&self) -> Option<StoreIdentity> {
         let dialer = self.batches.carrier().connection.dialer();
         let schema = dialer.schema.name();
-        let addresses = dialer.addresses().map(|address| format!("{address}/{schema}"));
+        let addresses = dialer
+            .addresses()
+            .map(|address| format!("{address}/{schema}"));
         Some(StoreIdentity::new(KIND, self.scope.namespace(), addresses).with_schema(schema))
     }
 

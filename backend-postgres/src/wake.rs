@@ -92,7 +92,11 @@ impl Shared {
         let _listening = Listening::begin(&self.is_listening);
         // A grant before `LISTEN` was announced to nobody.
         let waiting = &self.batches.carrier().recipients.waiting;
-        let names: HashSet<_> = waiting.claims().iter().map(|it| it.name().clone()).collect();
+        let names: HashSet<_> = waiting
+            .claims()
+            .iter()
+            .map(|it| it.name().clone())
+            .collect();
         for queue in self.read_heads(Vec::from_iter(names)).await? {
             waiting.wake_holders(&queue);
         }
@@ -104,7 +108,8 @@ impl Shared {
                 break;
             };
             let grant = notification.payload().split_once(' ');
-            if let Some((Ok(id), Ok(token))) = grant.map(|(id, token)| (id.parse(), token.parse())) {
+            if let Some((Ok(id), Ok(token))) = grant.map(|(id, token)| (id.parse(), token.parse()))
+            {
                 self.batches.carrier().recipients.grant(id, token);
                 *self.needed_at.lock() = Instant::now();
             }
@@ -152,7 +157,11 @@ impl Shared {
         }
         if !cut_short.is_empty() {
             let rows = select(&self.batches, namespace.read(&cut_short, None)).await?;
-            queues.extend(layout::queues(cut_short.len(), &rows)?.into_iter().flatten());
+            queues.extend(
+                layout::queues(cut_short.len(), &rows)?
+                    .into_iter()
+                    .flatten(),
+            );
         }
         Ok(queues)
     }
@@ -183,7 +192,9 @@ impl QueueReader for Waker {
 
     async fn look(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
         let mut is_listening = self.shared.is_listening.subscribe();
-        _ = timeout(PAUSE_WHILE_LISTENING, is_listening.wait_for(|it| !it)).await.is_ok();
+        _ = timeout(PAUSE_WHILE_LISTENING, is_listening.wait_for(|it| !it))
+            .await
+            .is_ok();
         let queues = self.shared.read_heads(names).await?;
         self.listen_if_near(&queues);
         Ok(queues)

@@ -22,12 +22,23 @@ async fn evict(store: &dyn DistLock, name: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn keeps_a_successor_out_until_the_commit(cx: Context, _: Arc<Testbed>) -> Result<()> {
-    let (a, b, mut session) = (cx.client().await?, cx.client().await?, session(cx.url()).await?);
+pub(crate) async fn keeps_a_successor_out_until_the_commit(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let (a, b, mut session) = (
+        cx.client().await?,
+        cx.client().await?,
+        session(cx.url()).await?,
+    );
     let guard = a.lock("x").ttl(cx.ttl()).acquire().await?;
     let bystander = a.lock("y").ttl(cx.ttl()).acquire().await?;
     let mut transaction = session.begin().await?;
-    run(&mut transaction, "SET LOCAL idle_in_transaction_session_timeout = '1min'").await?;
+    run(
+        &mut transaction,
+        "SET LOCAL idle_in_transaction_session_timeout = '1min'",
+    )
+    .await?;
     fence(&mut transaction, &guard).await?;
 
     sleep(cx.ttl() + cx.slack()).await;
@@ -36,7 +47,10 @@ pub(crate) async fn keeps_a_successor_out_until_the_commit(cx: Context, _: Arc<T
     let mut successor = tokio::spawn(async move { successor.acquire().await });
     evict(&*cx.store().await?, "x").await?;
     let early = timeout(cx.ttl() + cx.slack(), &mut successor).await;
-    ensure!(early.is_err(), "beside the fence, the successor got {early:?}");
+    ensure!(
+        early.is_err(),
+        "beside the fence, the successor got {early:?}"
+    );
     ensure!(!guard.is_held() && b.lock("x").try_acquire().await?.is_none());
     bystander.release().await?;
 
@@ -45,7 +59,10 @@ pub(crate) async fn keeps_a_successor_out_until_the_commit(cx: Context, _: Arc<T
     Ok(())
 }
 
-pub(crate) async fn fails_as_lost_once_the_lock_is_gone(cx: Context, _: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn fails_as_lost_once_the_lock_is_gone(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
     let url = format!("{}&token_base=1000", own_schema(&cx).await?);
     let (client, mut session) = (cx.connect(&url).await?, session(cx.url()).await?);
     // Fixed, so that the client cannot have heard of the loss.
@@ -57,7 +74,10 @@ pub(crate) async fn fails_as_lost_once_the_lock_is_gone(cx: Context, _: Arc<Test
     evict(&*cx.open(&url).await?, "b").await?;
     let mut transaction = session.begin().await?;
     let error = fence(&mut transaction, &guard).await.unwrap_err();
-    ensure!(guard.is_held() && error.kind() == ErrorKind::Lost, "{error:#}");
+    ensure!(
+        guard.is_held() && error.kind() == ErrorKind::Lost,
+        "{error:#}"
+    );
     Ok(transaction.rollback().await?)
 }
 
@@ -68,7 +88,10 @@ pub(crate) async fn does_not_hold_up_its_own_release(cx: Context, _: Arc<Testbed
     fence(&mut transaction, &guard).await?;
     guard.release().await?;
     ensure!(client.lock("x").try_acquire().await?.is_none());
-    assert_eq!(fence(&mut transaction, &hold).await.unwrap_err().kind(), ErrorKind::Lost);
+    assert_eq!(
+        fence(&mut transaction, &hold).await.unwrap_err().kind(),
+        ErrorKind::Lost
+    );
     transaction.rollback().await?;
     ensure!(client.lock("x").try_acquire().await?.is_some());
     Ok(())
@@ -103,7 +126,9 @@ pub(crate) async fn refuses_another_store_or_database(cx: Context, _: Arc<Testbe
     let mut elsewhere = session(&cx.url().replace("/distlock?", "/postgres?")).await?;
     for client in [Client::new(MemoryStore::new())?, cx.client().await?] {
         let guard = client.lock("x").acquire().await?;
-        let error = fence(&mut elsewhere.begin().await?, &guard).await.unwrap_err();
+        let error = fence(&mut elsewhere.begin().await?, &guard)
+            .await
+            .unwrap_err();
         ensure!(error.kind() == ErrorKind::Invalid, "{error:#}");
     }
     Ok(())

@@ -13,10 +13,15 @@ use futures_util::future::try_join_all;
 use crate::logins::Account;
 use crate::{claim, connect, own_schema, refused, run, session, sql};
 
-pub(crate) async fn first_clients_race_to_create_the_tables(cx: Context, _: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn first_clients_race_to_create_the_tables(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
     let url = own_schema(&cx).await?;
     let clients = try_join_all((0..8).map(|_| cx.connect(&url))).await?;
-    let tries = clients.iter().map(|it| async { it.lock("x").try_acquire().await });
+    let tries = clients
+        .iter()
+        .map(|it| async { it.lock("x").try_acquire().await });
     assert_eq!(try_join_all(tries).await?.iter().flatten().count(), 1);
     Ok(())
 }
@@ -24,14 +29,24 @@ pub(crate) async fn first_clients_race_to_create_the_tables(cx: Context, _: Arc<
 pub(crate) async fn a_newer_one_is_refused(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
     let (url, schema) = (own_schema(&cx).await?, cx.namespace());
     connect(&url).await?;
-    for change in ["INSERT INTO distlock_layout VALUES (2)", "DROP TABLE distlock_tokens"] {
-        sql(&testbed, &format!("SET search_path = \"{schema}\"; {change}")).await?;
+    for change in [
+        "INSERT INTO distlock_layout VALUES (2)",
+        "DROP TABLE distlock_tokens",
+    ] {
+        sql(
+            &testbed,
+            &format!("SET search_path = \"{schema}\"; {change}"),
+        )
+        .await?;
         refused(&url, ErrorKind::Unsupported, "upgrade distlock").await?;
     }
     Ok(())
 }
 
-pub(crate) async fn a_bad_row_fails_only_its_lock(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_bad_row_fails_only_its_lock(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let client = cx.client().await?;
     let insert = format!(
         "INSERT INTO distlock_claims VALUES \
@@ -41,18 +56,30 @@ pub(crate) async fn a_bad_row_fails_only_its_lock(cx: Context, testbed: Arc<Test
     sql(&testbed, &insert).await?;
     let _good = client.lock("good").acquire().await?;
     ensure!(client.lock("bad").try_acquire().await?.is_none());
-    assert_eq!(client.status("bad").await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        client.status("bad").await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
     assert_eq!(cx.store().await?.list("", None).await?.locks.len(), 1);
     Ok(())
 }
 
-pub(crate) async fn an_account_without_create_is_told_the_remedy(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn an_account_without_create_is_told_the_remedy(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     own_schema(&cx).await?;
     let (account, name) = (Account::create(&cx, &testbed, "").await?, cx.namespace());
     let url = format!("{}&schema={name}", account.url);
     refused(&url, ErrorKind::Invalid, "grant USAGE").await?;
-    sql(&testbed, &format!("GRANT USAGE ON SCHEMA \"{name}\" TO \"{name}\"")).await?;
-    refused(&url, ErrorKind::Denied, "schema.sql").await.map(drop)
+    sql(
+        &testbed,
+        &format!("GRANT USAGE ON SCHEMA \"{name}\" TO \"{name}\""),
+    )
+    .await?;
+    refused(&url, ErrorKind::Denied, "schema.sql")
+        .await
+        .map(drop)
 }
 
 async fn cycle_many(store: &dyn DistLock) -> Result<()> {
@@ -68,10 +95,17 @@ async fn cycle_many(store: &dyn DistLock) -> Result<()> {
 }
 
 /// In a database of its own, where no other case's transaction keeps dead rows.
-pub(crate) async fn tables_stay_bounded_and_an_old_snapshot_loses_no_lock(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn tables_stay_bounded_and_an_old_snapshot_loses_no_lock(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let name = cx.namespace();
     let owner = url::Url::parse(cx.url())?.username().to_owned();
-    sql(&testbed, &format!("CREATE DATABASE \"{name}\" OWNER {owner}")).await?;
+    sql(
+        &testbed,
+        &format!("CREATE DATABASE \"{name}\" OWNER {owner}"),
+    )
+    .await?;
     let url = cx.url().replace("/distlock?", &format!("/{name}?"));
     let (client, store) = (cx.connect(&url).await?, cx.open(&url).await?);
     let guard = client.lock("held").ttl(cx.ttl()).acquire().await?;
@@ -91,6 +125,9 @@ pub(crate) async fn tables_stay_bounded_and_an_old_snapshot_loses_no_lock(cx: Co
         cycle_many(&*store).await?;
     }
     let later: i64 = sqlx::query_scalar(size).fetch_one(&mut other).await?;
-    ensure!(later <= bloated, "the tables grew from {bloated} to {later} bytes");
+    ensure!(
+        later <= bloated,
+        "the tables grew from {bloated} to {later} bytes"
+    );
     Ok(guard.release().await?)
 }

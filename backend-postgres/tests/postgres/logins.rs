@@ -43,7 +43,11 @@ impl<'a> Account<'a> {
     }
 
     async fn change_password(&self) -> Result<()> {
-        sql(self.testbed, &format!("ALTER USER \"{}\" PASSWORD '{SECOND}'", self.user)).await?;
+        sql(
+            self.testbed,
+            &format!("ALTER USER \"{}\" PASSWORD '{SECOND}'", self.user),
+        )
+        .await?;
         let error = refused(self.url.as_str(), ErrorKind::Denied, "password").await?;
         ensure!(!format!("{error:#} {error:?}").contains(FIRST));
         Ok(())
@@ -54,7 +58,10 @@ impl<'a> Account<'a> {
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{}'",
             self.user
         );
-        ensure!(!sql(self.testbed, &close).await?.is_empty(), "the account has no connection");
+        ensure!(
+            !sql(self.testbed, &close).await?.is_empty(),
+            "the account has no connection"
+        );
         Ok(())
     }
 }
@@ -69,14 +76,20 @@ async fn outlives_its_lease(guard: Guard) -> Result<()> {
     Ok(guard.release().await?)
 }
 
-pub(crate) async fn a_hold_outlives_a_change_of_its_password(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_hold_outlives_a_change_of_its_password(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let account = Account::create(&cx, &testbed, "").await?;
     let guard = hold(&cx.connect(account.url.as_str()).await?).await?;
     account.change_password().await?;
     outlives_its_lease(guard).await
 }
 
-pub(crate) async fn a_password_file_is_read_at_each_login(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_password_file_is_read_at_each_login(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let account = Account::create(&cx, &testbed, "").await?;
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, FIRST)?;
@@ -91,7 +104,10 @@ pub(crate) async fn a_password_file_is_read_at_each_login(cx: Context, testbed: 
     outlives_its_lease(guard).await
 }
 
-pub(crate) async fn the_callback_is_called_at_each_login(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn the_callback_is_called_at_each_login(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let account = Account::create(&cx, &testbed, "").await?;
     let credentials = |password| Credentials::new(password).with_user(&account.user);
     let latest = Arc::new(Mutex::new(credentials(FIRST)));
@@ -109,13 +125,22 @@ pub(crate) async fn the_callback_is_called_at_each_login(cx: Context, testbed: A
     outlives_its_lease(guard).await
 }
 
-pub(crate) async fn certificates_are_read_at_each_login(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn certificates_are_read_at_each_login(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let account = Account::create(&cx, &testbed, "").await?;
-    let authority = account.url.query_pairs().find(|(key, _)| key == "sslrootcert");
+    let authority = account
+        .url
+        .query_pairs()
+        .find(|(key, _)| key == "sslrootcert");
     let authority = authority.context("no authority")?.1.into_owned();
     let copy = tempfile::NamedTempFile::new()?;
     std::fs::copy(&authority, &copy)?;
-    let url = account.url.as_str().replace(&authority, &copy.path().display().to_string());
+    let url = account
+        .url
+        .as_str()
+        .replace(&authority, &copy.path().display().to_string());
     let client = cx.connect(&url).await?;
 
     let stranger = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;

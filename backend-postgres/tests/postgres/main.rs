@@ -92,7 +92,10 @@ fn main() -> ExitCode {
         .target(pooler)
         .target(standby)
         .target(hostile)
-        .test("urls::bad_ones_name_the_remedy", urls::bad_ones_name_the_remedy)
+        .test(
+            "urls::bad_ones_name_the_remedy",
+            urls::bad_ones_name_the_remedy,
+        )
         .run()
 }
 
@@ -148,5 +151,10 @@ async fn own_schema(cx: &distlock_conformance::Context) -> Result<String> {
 }
 
 fn claim(name: &str, lease: Duration) -> Result<Claim> {
-    Ok(Claim::new(Name::new(name)?, Mode::Exclusive, lease, "test".into()))
+    Ok(Claim::new(
+        Name::new(name)?,
+        Mode::Exclusive,
+        lease,
+        "test".into(),
+    ))
 }

@@ -35,7 +35,10 @@ pub(crate) async fn defaults_change_nothing(cx: Context, _: Arc<Testbed>) -> Res
         let client = cx.client().await?;
         for _ in 0..10 {
             let guard = client.lock(NAME).acquire().await?;
-            assert_eq!(client.status(NAME).await?.holders[0].token, Some(guard.token()));
+            assert_eq!(
+                client.status(NAME).await?.holders[0].token,
+                Some(guard.token())
+            );
             guard.release().await?;
         }
         anyhow::Ok(())
@@ -46,9 +49,15 @@ pub(crate) async fn defaults_change_nothing(cx: Context, _: Arc<Testbed>) -> Res
     Ok(())
 }
 
-pub(crate) async fn unsafe_settings_are_warned_of(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn unsafe_settings_are_warned_of(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let store = connect(&own_schema(&cx).await?).await?;
-    let unlog = format!("ALTER TABLE \"{}\".distlock_claims SET UNLOGGED", cx.namespace());
+    let unlog = format!(
+        "ALTER TABLE \"{}\".distlock_claims SET UNLOGGED",
+        cx.namespace()
+    );
     sql(&testbed, &unlog).await?;
     let warnings = store.warnings().await?.join("\n");
     for words in ["fsync", "full_page_writes", "unlogged", "autovacuum"] {
@@ -63,13 +72,21 @@ pub(crate) async fn its_own_defaults_draw_no_warning(cx: Context, _: Arc<Testbed
 }
 
 pub(crate) async fn a_full_one_names_its_limit(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
-    let url = Account::create(&cx, &testbed, "CONNECTION LIMIT 1").await?.url;
+    let url = Account::create(&cx, &testbed, "CONNECTION LIMIT 1")
+        .await?
+        .url;
     let client = cx.connect(url.as_str()).await?;
     let error = refused(url.as_str(), ErrorKind::Unavailable, "CONNECTION LIMIT").await?;
     ensure!(error.is_server_full());
 
     // One connection is enough to wait, and then to hold.
-    let holder = cx.client().await?.lock("x").lease(cx.ttl()).acquire().await?;
+    let holder = cx
+        .client()
+        .await?
+        .lock("x")
+        .lease(cx.ttl())
+        .acquire()
+        .await?;
     let guard = client.lock("x").ttl(cx.ttl()).acquire().await?;
     sleep(cx.ttl()).await;
     ensure!(!holder.is_held());
@@ -77,11 +94,23 @@ pub(crate) async fn a_full_one_names_its_limit(cx: Context, testbed: Arc<Testbed
 }
 
 pub(crate) async fn a_read_only_session_is_unavailable(cx: Context, _: Arc<Testbed>) -> Result<()> {
-    let url = format!("{}&options=-c%20default_transaction_read_only%3Don", cx.url());
-    refused(&url, ErrorKind::Unavailable, "default_transaction_read_only").await.map(drop)
+    let url = format!(
+        "{}&options=-c%20default_transaction_read_only%3Don",
+        cx.url()
+    );
+    refused(
+        &url,
+        ErrorKind::Unavailable,
+        "default_transaction_read_only",
+    )
+    .await
+    .map(drop)
 }
 
-pub(crate) async fn a_renewal_that_commits_late_keeps_the_lock(cx: Context, _: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_renewal_that_commits_late_keeps_the_lock(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
     let (store, mut other) = (cx.store().await?, session(cx.url()).await?);
     let holder = claim("x", cx.ttl())?;
     let Acquired::Granted(grant) = store.acquire(&holder).await? else {
@@ -93,21 +122,33 @@ pub(crate) async fn a_renewal_that_commits_late_keeps_the_lock(cx: Context, _: A
     );
     run(&mut other, &renew).await?;
     sleep(cx.ttl() + cx.slack()).await;
-    let next = store.acquire(&claim("x", LONG)?.with_queueing(false)).await?;
+    let next = store
+        .acquire(&claim("x", LONG)?.with_queueing(false))
+        .await?;
     ensure!(matches!(next, Acquired::Busy), "{next:?}");
     run(&mut other, "COMMIT").await?;
-    assert_ne!(store.renew(&Renewal::new(holder, grant.token, 1)).await?, Renewed::Gone);
+    assert_ne!(
+        store.renew(&Renewal::new(holder, grant.token, 1)).await?,
+        Renewed::Gone
+    );
     Ok(())
 }
 
 pub(crate) async fn a_table_lock_is_named(cx: Context, _: Arc<Testbed>) -> Result<()> {
     let store = connect(&own_schema(&cx).await?).await?;
     let mut other = session(cx.url()).await?;
-    run(&mut other, &format!("BEGIN; LOCK \"{}\".distlock_claims", cx.namespace())).await?;
+    run(
+        &mut other,
+        &format!("BEGIN; LOCK \"{}\".distlock_claims", cx.namespace()),
+    )
+    .await?;
     let error = store.acquire(&claim("x", LONG)?).await.unwrap_err();
     ensure!(error.to_string().contains("tables locked"), "{error:#}");
     run(&mut other, "COMMIT").await?;
-    ensure!(matches!(store.acquire(&claim("x", LONG)?).await?, Acquired::Granted(_)));
+    ensure!(matches!(
+        store.acquire(&claim("x", LONG)?).await?,
+        Acquired::Granted(_)
+    ));
     Ok(())
 }
 
@@ -122,9 +163,13 @@ pub(crate) async fn a_standby_is_unavailable(cx: Context, testbed: Arc<Testbed>)
 }
 
 /// With the standby frozen, whatever must be durable gets no answer.
-pub(crate) async fn only_a_lone_release_skips_the_standby(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn only_a_lone_release_skips_the_standby(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let stores = try_join_all((0..5).map(|_| cx.store())).await?;
-    let [lone, ahead, renewed, evicted] = ["lone", "queue", "renewed", "evicted"].map(|it| claim(it, LONG));
+    let [lone, ahead, renewed, evicted] =
+        ["lone", "queue", "renewed", "evicted"].map(|it| claim(it, LONG));
     let (lone, ahead, renewed, evicted) = (lone?, ahead?, renewed?, evicted?);
     for claim in [&lone, &ahead, &evicted, &claim("queue", LONG)?] {
         stores[0].acquire(claim).await?;
@@ -132,12 +177,17 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(cx: Context, testbed: 
     let Acquired::Granted(grant) = stores[0].acquire(&renewed).await? else {
         bail!("a new name is busy");
     };
-    testbed.pause(1 - testbed.leader(cx.namespace(), "x").await?).await?;
+    testbed
+        .pause(1 - testbed.leader(cx.namespace(), "x").await?)
+        .await?;
 
     let release = |claim| Release::new(claim, Duration::ZERO);
     timeout(LONG, stores[0].release(&release(lone))).await??;
     let (new, hand_off) = (claim("new", LONG)?, release(ahead));
-    let (renewal, id) = (Renewal::new(renewed, grant.token, 1), evicted.id().to_string());
+    let (renewal, id) = (
+        Renewal::new(renewed, grant.token, 1),
+        evicted.id().to_string(),
+    );
     tokio::select! {
         answer = stores[1].acquire(&new) => bail!("a grant gave {answer:?}"),
         answer = stores[2].release(&hand_off) => bail!("a hand-off gave {answer:?}"),
@@ -147,11 +197,22 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(cx: Context, testbed: 
     }
 }
 
-pub(crate) async fn an_asynchronous_standby_is_warned_of(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn an_asynchronous_standby_is_warned_of(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     sql(&testbed, "ALTER SYSTEM RESET synchronous_standby_names").await?;
     sql(&testbed, "SELECT pg_reload_conf()").await?;
-    await_sql(&testbed, "SELECT sync_state FROM pg_stat_replication", "async").await?;
+    await_sql(
+        &testbed,
+        "SELECT sync_state FROM pg_stat_replication",
+        "async",
+    )
+    .await?;
     let warnings = cx.store().await?.warnings().await?;
-    ensure!(warnings.concat().contains("asynchronous standby"), "{warnings:?}");
+    ensure!(
+        warnings.concat().contains("asynchronous standby"),
+        "{warnings:?}"
+    );
     Ok(())
 }

@@ -33,7 +33,13 @@ pub(crate) async fn bad_ones_name_the_remedy() -> Result<()> {
         let error = refused(&url, Invalid, words).await?;
         ensure!(!format!("{error:#} {error:?}").contains("secret"));
     }
-    refused("postgresql://127.0.0.1:1,127.0.0.1:2", Unavailable, "nothing listens").await.map(drop)
+    refused(
+        "postgresql://127.0.0.1:1,127.0.0.1:2",
+        Unavailable,
+        "nothing listens",
+    )
+    .await
+    .map(drop)
 }
 
 /// Requires each URL to find the lock that is held through the first.
@@ -53,8 +59,12 @@ pub(crate) async fn take_libpq_forms(cx: Context, testbed: Arc<Testbed>) -> Resu
     let socket = sql(&testbed, "SHOW unix_socket_directories").await?;
     let encoded = socket.replace('/', "%2F");
     let forms = [
-        format!("postgresql://{user}:{password}@127.0.0.1:1,127.0.0.1:{port}/distlock?target_session_attrs=primary"),
-        format!("postgres://?host=127.0.0.1&port={port}&user={user}&password={password}&dbname=distlock"),
+        format!(
+            "postgresql://{user}:{password}@127.0.0.1:1,127.0.0.1:{port}/distlock?target_session_attrs=primary"
+        ),
+        format!(
+            "postgres://?host=127.0.0.1&port={port}&user={user}&password={password}&dbname=distlock"
+        ),
         format!("postgres://{user}@/distlock?host={socket}&port={port}"),
         format!("postgres://{user}@{encoded}:{port}/distlock?application_name=shop"),
         format!("{url}&channel_binding=prefer&gssencmode=disable&connect_timeout=10&sslmode=allow"),
@@ -64,7 +74,13 @@ pub(crate) async fn take_libpq_forms(cx: Context, testbed: Arc<Testbed>) -> Resu
     urls.extend(forms.map(|form| format!("{form}&namespace={namespace}")));
     share_their_locks(&cx, &urls).await?;
     refused(&format!("{url}&options=-cno_such%3D1"), Invalid, "options").await?;
-    refused(&format!("{url}&dbname=none"), Invalid, "create the database").await.map(drop)
+    refused(
+        &format!("{url}&dbname=none"),
+        Invalid,
+        "create the database",
+    )
+    .await
+    .map(drop)
 }
 
 pub(crate) async fn name_a_schema(cx: Context, _: Arc<Testbed>) -> Result<()> {
@@ -79,7 +95,9 @@ pub(crate) async fn name_a_schema(cx: Context, _: Arc<Testbed>) -> Result<()> {
         format!("{url}&options=--search-path%3D{quoted}"),
     ];
     share_their_locks(&cx, &urls).await?;
-    refused(&format!("{url}&schema=none"), Invalid, "create the schema").await.map(drop)
+    refused(&format!("{url}&schema=none"), Invalid, "create the schema")
+        .await
+        .map(drop)
 }
 
 pub(crate) async fn a_pooler_refusal_names_the_remedy(cx: Context, _: Arc<Testbed>) -> Result<()> {
@@ -87,8 +105,15 @@ pub(crate) async fn a_pooler_refusal_names_the_remedy(cx: Context, _: Arc<Testbe
     refused(&url, Invalid, "ALTER ROLE").await.map(drop)
 }
 
-pub(crate) async fn asking_for_tls_never_gives_plain_text(cx: Context, _: Arc<Testbed>) -> Result<()> {
-    for option in ["sslmode=require", "sslrootcert=system", "tls_server_name=localhost"] {
+pub(crate) async fn asking_for_tls_never_gives_plain_text(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    for option in [
+        "sslmode=require",
+        "sslrootcert=system",
+        "tls_server_name=localhost",
+    ] {
         refused(&format!("{}&{option}", cx.url()), Denied, "asks for TLS").await?;
     }
     Ok(())
@@ -104,13 +129,29 @@ pub(crate) async fn verify_the_server(cx: Context, _: Arc<Testbed>) -> Result<()
     for mode in ["prefer", "require", "verify-ca", "verify-full"] {
         let url = with(&["sslmode"], &format!("sslmode={mode}"));
         assert_eq!(connect(&url).await?.warnings().await?, [""; 0]);
-        refused(&format!("{url}&tls_server_name=another"), Denied, "another name").await?;
+        refused(
+            &format!("{url}&tls_server_name=another"),
+            Denied,
+            "another name",
+        )
+        .await?;
     }
     connect(&with(&[], "tls_server_name=localhost")).await?;
-    refused(&with(&["sslrootcert"], "sslrootcert=system"), Denied, "not trusted").await?;
+    refused(
+        &with(&["sslrootcert"], "sslrootcert=system"),
+        Denied,
+        "not trusted",
+    )
+    .await?;
     refused(&with(&["ssl"], "sslmode=disable"), Denied, "pg_hba.conf").await?;
 
     let unverified = connect(&with(&["sslmode", "sslrootcert"], "sslmode=require")).await?;
-    ensure!(unverified.warnings().await?.concat().contains("not verified"));
+    ensure!(
+        unverified
+            .warnings()
+            .await?
+            .concat()
+            .contains("not verified")
+    );
     Ok(())
 }

@@ -21,9 +21,14 @@ fn listeners(application: &str) -> String {
     )
 }
 
-pub(crate) async fn a_listener_is_told_and_closes_when_idle(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn a_listener_is_told_and_closes_when_idle(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let (name, holder) = (cx.namespace(), cx.client().await?);
-    let store = cx.open(&format!("{}&application_name={name}", cx.url())).await?;
+    let store = cx
+        .open(&format!("{}&application_name={name}", cx.url()))
+        .await?;
     let guard = holder.lock("x").acquire().await?;
     let waiter = claim("x", LONG)?;
     let Acquired::Queued(place) = store.acquire(&waiter).await? else {
@@ -35,17 +40,29 @@ pub(crate) async fn a_listener_is_told_and_closes_when_idle(cx: Context, testbed
     let query = format!("SELECT query FROM pg_stat_activity WHERE application_name = '{name}'");
     let queries = sql(&testbed, &format!("{query} AND query LIKE 'LISTEN%'")).await?;
     let mut listener = PgListener::connect(cx.url()).await?;
-    listener.listen(queries.split('"').nth(1).unwrap_or_default()).await?;
+    listener
+        .listen(queries.split('"').nth(1).unwrap_or_default())
+        .await?;
     guard.release().await?;
     let expected = format!("{} {}", waiter.id(), place.token);
     while timeout(LONG, listener.recv()).await??.payload() != expected {}
     drop(place);
-    await_sql(&testbed, &format!("SELECT count(*) FROM ({query}) AS open"), "1").await
+    await_sql(
+        &testbed,
+        &format!("SELECT count(*) FROM ({query}) AS open"),
+        "1",
+    )
+    .await
 }
 
-pub(crate) async fn pooled_and_direct_clients_take_turns(cx: Context, testbed: Arc<Testbed>) -> Result<()> {
+pub(crate) async fn pooled_and_direct_clients_take_turns(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
     let pooled = cx.client().await?;
-    let direct = cx.connect(&testbed.direct_url(cx.namespace()).await?).await?;
+    let direct = cx
+        .connect(&testbed.direct_url(cx.namespace()).await?)
+        .await?;
     let mut guard = direct.lock("x").acquire().await?;
     for next in [&pooled, &direct] {
         let lock = next.lock("x");

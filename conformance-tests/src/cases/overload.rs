@@ -73,7 +73,10 @@ async fn acquires_in_an_outage_stay_in_the_client(cx: Context) -> Result<()> {
     let sent = a.seen().acquires - acquires_before;
     // Only one server of a sharded store may be down, so each acquire gets one try there.
     let first_tries = if cx.limits().sharded { CROWD } else { 0 };
-    ensure!(sent <= first_tries + MOST_PROBES, "{sent} acquires were sent");
+    ensure!(
+        sent <= first_tries + MOST_PROBES,
+        "{sent} acquires were sent"
+    );
     still_holds(&held).await?;
     within(LONG, "the releases", a.shutdown()).await??;
     let releases = a.seen().releases;

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::Page;
+use parking_lot::Mutex;
+
+use super::{Certificates, Page, TlsOptions};
 use crate::{Error, LockStatus, Name, Result};
 
 /// How many names a page of [`list`](super::DistLock::list) reads.
@@ -44,7 +46,9 @@ pub async fn page<F: Future<Output = Result<Vec<Result<LockStatus>>>>>(
 ) -> Result<Page> {
     let names = stored_names.iter().flat_map(|name| str::from_utf8(name));
     let names: Vec<_> = names.flat_map(Name::new).collect();
-    let next = names.last().filter(|_| stored_names.len() == LOCKS_PER_PAGE);
+    let next = names
+        .last()
+        .filter(|_| stored_names.len() == LOCKS_PER_PAGE);
     let next = next.map(Name::to_string);
     let locks = describe(names).await?.into_iter().flatten();
     let held = locks.filter(|lock| !lock.is_free());
@@ -69,6 +73,38 @@ pub fn check_layout_version(found: i64, known: i64) -> Result<()> {
     )))
 }
 
+/// A driver's options, kept while the certificate files stay the same. With new options `sqlx` loads
+/// all of the system's authorities again, and blocks the runtime as it does.
+///
+/// It has no `Debug`, because a driver's would show the password.
+pub struct TlsCache<Options>(Mutex<Option<(Certificates, Options)>>);
+
+impl<Options> Default for TlsCache<Options> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<Options: Clone> TlsCache<Options> {
+    /// Reads the files, and calls `apply` if they have changed.
+    pub fn get(
+        &self,
+        tls: &TlsOptions,
+        apply: impl FnOnce(&Certificates) -> Options,
+    ) -> Result<Options> {
+        let files = tls.read()?;
+        let mut latest = self.0.lock();
+        latest.take_if(|(known, _)| {
+            (&known.ca, &known.cert_and_key) != (&files.ca, &files.cert_and_key)
+        });
+        let (_, options) = latest.get_or_insert_with(|| {
+            let options = apply(&files);
+            (files, options)
+        });
+        Ok(options.clone())
+    }
+}
+
 /// A store's own spelling of the URL options that its TLS errors name.
 #[derive(Clone, Copy, Debug)]
 pub struct TlsSpelling {
@@ -84,7 +120,11 @@ impl TlsSpelling {
     /// Explains a TLS failure of `sqlx`. It goes by the text, because the driver exports no type
     /// for these.
     pub fn explain(&self, cause: impl std::error::Error + Send + Sync + 'static) -> Error {
-        let Self { files: [ca, cert, key], plain_text, unverified } = self;
+        let Self {
+            files: [ca, cert, key],
+            plain_text,
+            unverified,
+        } = self;
         let text = cause.to_string();
         let says = |words| text.contains(words);
         if says("Invalid certificate") {
@@ -93,7 +133,8 @@ impl TlsSpelling {
         }
         if says("KeyMismatch") {
             // They may be in the middle of being replaced.
-            return Error::unavailable(format!("{key} is not the key of {cert}")).with_source(cause);
+            return Error::unavailable(format!("{key} is not the key of {cert}"))
+                .with_source(cause);
         }
         let message = if says("server does not support TLS") {
             format!(

@@ -142,7 +142,8 @@ impl Hold {
     /// For authors of backends: each claim with its token as the store has it, without the token base.
     pub fn stored_claims(&self) -> impl Iterator<Item = (&Claim, Token)> {
         let base = self.0.shared.token_base;
-        (self.0.locks.iter()).map(move |(entry, token)| (&entry.claim, Token::new(token.get() - base)))
+        (self.0.locks.iter())
+            .map(move |(entry, token)| (&entry.claim, Token::new(token.get() - base)))
     }
 
     /// For authors of backends: which store granted this hold.
