@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use distlock_core::backend::sql::{self, TlsCache};
 use distlock_core::backend::{Certificates, Credentials, Dialer, TlsOptions, async_trait};
-use distlock_core::{ErrorKind, Result};
+use distlock_core::{Error, ErrorKind, Result};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -193,24 +193,32 @@ impl Dialer for PostgresDialer {
                     connection.first = Some(self.first.clone());
                     return Ok(connection);
                 }
-                Err(error) => failures.push((server, error)),
+                Err(error) => failures.push((address(&self.servers[server]), error)),
             }
         }
-        // What the user can act on says more than a standby or a dead server does.
-        failures.sort_by_key(|(server, error)| {
-            let is_unavailable = error.kind() == ErrorKind::Unavailable;
-            (is_unavailable, !error.is_server_full(), *server)
-        });
-        let (server, error) = failures.remove(0);
-        let others = if count > 1 {
-            " (no other host serves either)"
-        } else {
-            ""
-        };
-        Err(error.with_server(format!(
-            "PostgreSQL at {}{others}",
-            address(&self.servers[server])
-        )))
+        Err(combine(failures))
+    }
+}
+
+/// One error that has each server's cause, and the kind of the one that the user can best act on.
+fn combine(mut failures: Vec<(String, Error)>) -> Error {
+    if failures.len() == 1 {
+        return failures.remove(0).1;
+    }
+    let cause = |(address, error): &(String, Error)| {
+        let text = format!("{error:#}").replacen(&error.kind().to_string(), address, 1);
+        format!("({text})")
+    };
+    let causes = Vec::from_iter(failures.iter().map(cause)).join(" ");
+    let mut kinds = failures.iter().map(|(_, error)| error.kind());
+    let kind = kinds.find(|&kind| kind != ErrorKind::Unavailable);
+    let error = Error::new(
+        kind.unwrap_or(ErrorKind::Unavailable),
+        format!("no host serves {causes}"),
+    );
+    match failures.iter().any(|(_, error)| error.is_server_full()) {
+        true => error.with_server_full(),
+        false => error,
     }
 }
 
