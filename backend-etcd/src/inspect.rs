@@ -1,19 +1,18 @@
-//! What operators see and do: status, listing, eviction and warnings.
+//! What operators see and do: status, listing and eviction.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use distlock_core::backend::{Page, Released};
-use distlock_core::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
-use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
+use distlock_core::{ClaimStatus, Error, LockStatus, Name, Result, Token};
+use etcd_client::{Client, Compare, CompareOp, GetOptions, Txn, TxnOp};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use crate::connection::Connection;
-use crate::error::from_driver;
 use crate::layout::{Entry, Layout, Snapshot};
-use crate::lease::{LEAST_LEASE, LeaseStatus};
+use crate::lease::LeaseStatus;
 
 const KEYS_PER_PAGE: i64 = 1000;
 const QUERIES_AT_ONCE: usize = 32;
@@ -46,10 +45,10 @@ pub(crate) async fn statuses(
 
 /// Never repeats, though other libraries reuse their keys too.
 fn id_of(entry: &Entry, prefix: &[u8]) -> String {
-    let seat = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);
+    let suffix = percent_encode(&entry.key[prefix.len()..], NOT_TEXT);
     match &entry.record {
         Some(record) => record.id.clone(),
-        None => format!("{seat}@{}", entry.token),
+        None => format!("{suffix}@{}", entry.token),
     }
 }
 
@@ -93,10 +92,12 @@ pub(crate) async fn list(
     // etcd has no empty key.
     let start = first.max(cursor).max(vec![0]);
     let options = GetOptions::new().with_range(end).with_keys_only();
-    let page = (connection.client.kv_client())
-        .get(start, Some(options.with_limit(KEYS_PER_PAGE)))
-        .await
-        .map_err(from_driver)?;
+    let read = |etcd: &Client| {
+        let (mut kv, start) = (etcd.kv_client(), start.clone());
+        let options = options.clone().with_limit(KEYS_PER_PAGE);
+        async move { kv.get(start, Some(options)).await }
+    };
+    let page = connection.client.call(read).await?;
 
     let mut found: Vec<(Name, bool)> = Vec::new();
     for stored in page.kvs() {
@@ -129,9 +130,13 @@ pub(crate) async fn list(
 
 async fn has_leased_key(connection: &Connection, prefix: Vec<u8>) -> Result<bool> {
     let none_has = Compare::lease(prefix, CompareOp::Equal, 0).with_prefix();
-    let txn = Txn::new().when([none_has]);
-    let response = connection.client.kv_client().txn(txn).await;
-    Ok(!response.map_err(from_driver)?.succeeded())
+    Ok(!succeeds(connection, &Txn::new().when([none_has])).await?)
+}
+
+async fn succeeds(connection: &Connection, txn: &Txn) -> Result<bool> {
+    let client = &connection.client;
+    let response = client.call(|etcd| async move { etcd.kv_client().txn(txn.clone()).await });
+    Ok(response.await?.succeeded())
 }
 
 pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> Result<Released> {
@@ -149,55 +154,8 @@ pub(crate) async fn evict(connection: &Connection, prefix: &[u8], id: &str) -> R
     let txn = Txn::new()
         .when([unchanged])
         .and_then([TxnOp::delete(entry.key.clone(), None)]);
-    let response = connection.client.kv_client().txn(txn).await;
-    Ok(match response.map_err(from_driver)?.succeeded() {
+    Ok(match succeeds(connection, &txn).await? {
         true => Released::Removed,
         false => Released::Gone,
-    })
-}
-
-pub(crate) async fn warnings(connection: &Connection) -> Result<Vec<String>> {
-    let mut client = connection.client.clone();
-    let mut warnings = Vec::new();
-    match client.status().await.map_err(from_driver) {
-        Ok(status) => {
-            warnings.extend(version_warning(status.version()));
-            let alarms = status.errors().iter();
-            warnings.extend(alarms.map(|alarm| format!("etcd reports a fault: {alarm}.")));
-        }
-        Err(error) if error.kind() == ErrorKind::Denied => {
-            warnings.push("This account may not ask for etcd's version and alarms.".to_owned());
-        }
-        Err(error) => return Err(error),
-    }
-    let shortest = client
-        .lease_grant(1, None)
-        .await
-        .map_err(from_driver)?
-        .ttl();
-    if shortest > LEAST_LEASE.as_secs() as i64 {
-        warnings.push(format!(
-            "etcd's election timeout makes every lease last at least {shortest} s, so a dead holder \
-             keeps its lock that long even with a shorter lease."
-        ));
-    }
-    Ok(warnings)
-}
-
-fn version_warning(version: &str) -> Option<String> {
-    let numbers = version
-        .split(['.', '-'])
-        .map_while(|part| part.parse().ok());
-    let flawed = match Vec::<u32>::from_iter(numbers)[..] {
-        [3, 4, patch] => patch < 31,
-        [3, 5, patch] => patch < 13,
-        [3, minor, _] => minor < 4,
-        _ => false,
-    };
-    flawed.then(|| {
-        format!(
-            "In etcd {version}, a leader that stalls can revoke live leases and so free held locks; \
-             3.4.31, 3.5.13 and later releases do not."
-        )
     })
 }
