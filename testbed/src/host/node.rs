@@ -131,7 +131,7 @@ impl Node {
             return Ok(());
         };
         match &running.process {
-            Process::Container(container) if paused => container.pause().await?,
+            Process::Container(container) if paused => freeze(container).await?,
             Process::Container(container) => container.unpause().await?,
             Process::Local(child) if paused => process::pause(child)?,
             Process::Local(child) => process::resume(child)?,
@@ -193,6 +193,16 @@ impl Node {
     fn log_path(&self) -> String {
         format!("{}.log", self.dir)
     }
+}
+
+/// The runtime gives up if a process is slow to stop, as one that waits for a busy disk is.
+async fn freeze(container: &ContainerAsync<GenericImage>) -> Result<()> {
+    for _ in 0..4 {
+        if container.pause().await.is_ok() {
+            return Ok(());
+        }
+    }
+    Ok(container.pause().await?)
 }
 
 /// Repeats a probe until it succeeds. Fails with the servers' logs if one exits or time runs out.
