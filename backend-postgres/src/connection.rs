@@ -13,6 +13,7 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use sqlx::postgres::{PgConnectOptions, PgRow, PgSslMode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, Either, Executor, PgConnection};
+use tokio::time::timeout;
 
 use crate::error::{from_driver, is_missing_layout, not_understood, read_only, standby};
 use crate::layout::{DDL, Schema, VERSION, column};
@@ -175,28 +176,29 @@ impl Dialer for PostgresDialer {
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {
-        let (first, count, credentials) =
-            (self.first.load(Relaxed), self.servers.len(), &credentials);
-        let attempt = |turn: usize| async move {
-            if turn > 0 {
-                tokio::time::sleep(HEAD_START * turn as u32).await;
+        let (first, count) = (self.first.load(Relaxed), self.servers.len());
+        let mut untried = (first..first + count).map(|turn| turn % count);
+        let (mut attempts, mut failures) = (FuturesUnordered::new(), Vec::new());
+        loop {
+            if let Some(server) = untried.next() {
+                attempts.push(
+                    self.dial_one(server, &credentials)
+                        .map(move |it| (server, it)),
+                );
             }
-            let server = (first + turn) % count;
-            (server, self.dial_one(server, credentials).await)
-        };
-        let mut attempts: FuturesUnordered<_> = (0..count).map(attempt).collect();
-        let mut failures = Vec::new();
-        while let Some((server, outcome)) = attempts.next().await {
-            match outcome {
-                Ok(mut connection) => {
+            match timeout(HEAD_START, attempts.next()).await {
+                Ok(Some((server, Ok(mut connection)))) => {
                     self.first.store(server, Relaxed);
                     connection.first = Some(self.first.clone());
                     return Ok(connection);
                 }
-                Err(error) => failures.push((address(&self.servers[server]), error)),
+                Ok(Some((server, Err(error)))) => {
+                    failures.push((address(&self.servers[server]), error))
+                }
+                Ok(None) => return Err(combine(failures)),
+                Err(_still_trying) => {}
             }
         }
-        Err(combine(failures))
     }
 }
 
