@@ -7,8 +7,7 @@
 use std::collections::HashSet;
 
 use distlock_core::backend::ClaimId;
-
-use crate::layout::comma_separated;
+use distlock_core::backend::sql::comma_separated;
 
 /// Each costs the server memory, and on MariaDB a little time in every statement.
 const MAX_HELD: usize = 1024;
