@@ -24,7 +24,7 @@ const LISTENING_WAITERS: usize = 3;
 /// How long the listener stays after its last use, and how long after a failure it is tried again.
 const LINGER: Duration = Duration::from_secs(5);
 /// Added to the pause between polls while notifications arrive. Polls then only look for expiry.
-const PAUSE_WHILE_LISTENING: Duration = Duration::from_millis(300);
+const PAUSE_WHILE_LISTENING: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct Waker {

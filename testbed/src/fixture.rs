@@ -71,7 +71,12 @@ impl Fixture for Testbed {
     async fn url_with_dead_endpoint(&self, namespace: &str) -> Result<String> {
         self.require(Hook::DeadEndpoint)?;
         let mut address = self.address().await?;
-        address.endpoints[0] = self.deployment().await?.dead_endpoint;
+        let dead = self.deployment().await?.dead_endpoint;
+        match self.setup() {
+            // A standby does not lead to its primary, so both must stay.
+            crate::Setup::PostgresStandby => address.endpoints.insert(0, dead),
+            _ => address.endpoints[0] = dead,
+        }
         Ok(self.render(address, namespace))
     }
 

@@ -286,6 +286,12 @@ impl Store for Postgres {
 
     async fn initialise(&self) -> Result<()> {
         wait_for(&self.nodes, || self.maintain(0, &["SELECT"])).await?;
+        // A debug build would block its runtime in each SCRAM login. The setting is new in 16.
+        let cheap_logins = format!(
+            "DO $$ BEGIN IF current_setting('scram_iterations', true) IS NOT NULL THEN \
+             ALTER ROLE {ADMIN} SET scram_iterations = 16; END IF; END $$"
+        );
+        self.maintain(0, &[&cheap_logins]).await?;
         let user = format!("CREATE USER {USER} PASSWORD '{PASSWORD}'");
         let database = format!("CREATE DATABASE {DATABASE} OWNER {USER}");
         self.maintain(0, &[&user, &database]).await.map(drop)
