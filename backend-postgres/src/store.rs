@@ -101,6 +101,7 @@ impl DistLock for PostgresStore {
                 }
                 Outcome::Queued(token) => {
                     let answer = self.poller.watch(claim, Acquired::Queued(queued(token)));
+                    self.waker.note_queued(claim.id());
                     if let Some(wake) = (&mut early_wake).now_or_never() {
                         recipients.waiting.wake(claim.id(), wake);
                     }

@@ -37,6 +37,7 @@ struct Shared {
     login: Login,
     is_listening: watch::Sender<bool>,
     needed_at: Mutex<Instant>,
+    last_queued: Mutex<Option<(ClaimId, Instant)>>,
 }
 
 impl Waker {
@@ -46,6 +47,7 @@ impl Waker {
             login,
             is_listening: watch::Sender::new(false),
             needed_at: Mutex::new(Instant::now()),
+            last_queued: Mutex::default(),
         };
         Self {
             shared: Arc::new(shared),
@@ -57,24 +59,40 @@ impl Waker {
         self.listener.lock().abort_all();
     }
 
-    /// Starts the listener if one of our waiters is near the front. Through a pooler, `LISTEN`
-    /// would succeed, and then send its messages to whoever has that connection next.
+    /// A client that waits again and again listens wherever it stands: a busy queue would bring it
+    /// to the front between two polls. One that waits once, as a command does, saves the connection.
+    pub(crate) fn note_queued(&self, waiter: ClaimId) {
+        let previous = self
+            .shared
+            .last_queued
+            .lock()
+            .replace((waiter, Instant::now()));
+        if previous.is_some_and(|(other, at)| other != waiter && at.elapsed() < LINGER) {
+            self.listen_for(waiter);
+        }
+    }
+
     fn listen_if_near(&self, queues: &[Queue]) {
-        let carrier = self.shared.batches.carrier();
-        let Some(connection) = carrier.connection.current().filter(|it| it.is_direct) else {
-            return;
-        };
-        let ours = carrier.recipients.waiting.claims();
+        let ours = self.shared.batches.carrier().recipients.waiting.claims();
         let ours: HashSet<_> = ours.iter().map(|claim| claim.id()).collect();
         let mut near = (queues.iter()).flat_map(|it| it.split().1.iter().take(LISTENING_WAITERS));
-        let Some(waiter) = near.find(|waiter| ours.contains(&waiter.id)) else {
+        if let Some(waiter) = near.find(|waiter| ours.contains(&waiter.id)) {
+            self.listen_for(waiter.id);
+        }
+    }
+
+    /// Starts the listener, or keeps it. Through a pooler, `LISTEN` would succeed, and then send its
+    /// messages to whoever has that connection next.
+    fn listen_for(&self, waiter: ClaimId) {
+        let connection = self.shared.batches.carrier().connection.current();
+        let Some(connection) = connection.filter(|it| it.is_direct) else {
             return;
         };
         *self.shared.needed_at.lock() = Instant::now();
         let mut listener = self.listener.lock();
         while listener.try_join_next().is_some() {}
         if listener.is_empty() {
-            let (shared, server, waiter) = (self.shared.clone(), connection.server, waiter.id);
+            let (shared, server) = (self.shared.clone(), connection.server);
             listener.spawn(async move {
                 if let Err(error) = shared.listen(server, waiter).await {
                     tracing::debug!("waiters poll, since listening failed: {error:#}");
