@@ -67,12 +67,10 @@ impl Store {
             Self::Etcd => Testbed::new(Setup::Etcd),
             // The baselines take a connection for each task.
             Self::Mysql => Testbed::new(Setup::Mysql).with_args(["--max-connections=2000"]),
-            // The testbed's server is set to start and tidy up quickly. This undoes that.
-            Self::Zookeeper => Testbed::new(Setup::Zookeeper).with_args([
-                "-XX:TieredStopAtLevel=4",
-                "-Xmx2g",
-                "-Dznode.container.checkIntervalMs=60000",
-            ]),
+            // The testbed's server is set to start quickly. This undoes that.
+            Self::Zookeeper => {
+                Testbed::new(Setup::Zookeeper).with_args(["-XX:TieredStopAtLevel=4", "-Xmx2g"])
+            }
             Self::Sqlite => return Ok(Deployment::Directory(TempDir::new()?)),
         }))
     }
