@@ -41,6 +41,7 @@ async fn a_store_that_is_compiled_out_names_its_feature() {
         ("valkey", "redis", cfg!(feature = "redis")),
         ("redis+sentinel", "redis", cfg!(feature = "redis")),
         ("mariadb", "mysql", cfg!(feature = "mysql")),
+        ("postgresql", "postgres", cfg!(feature = "postgres")),
         ("etcds", "etcd", cfg!(feature = "etcd")),
         ("sqlite", "sqlite", cfg!(feature = "sqlite")),
         ("zookeeper", "zookeeper", cfg!(feature = "zookeeper")),
@@ -72,6 +73,7 @@ async fn a_lazy_client_refuses_a_bad_url_as_connect_does() {
         "redis://127.0.0.1:1/not-a-number",
         "mysql://me@127.0.0.1:1/db?password_file=/no/such/file",
         "mysql://me@127.0.0.1:1/db?pool_size=0",
+        "postgres://me@127.0.0.1:1/db?password_file=/no/such/file",
         "etcd://me@127.0.0.1:1?password_file=/no/such/file",
         "etcds://127.0.0.1:1?tls_ca=/no/such/file",
         "zookeeper://me@127.0.0.1:1?password_file=/no/such/file",
@@ -112,6 +114,7 @@ async fn a_lazy_client_opens_its_file_on_first_use() -> anyhow::Result<()> {
 #[cfg(all(
     feature = "redis",
     feature = "mysql",
+    feature = "postgres",
     feature = "etcd",
     feature = "zookeeper"
 ))]
@@ -145,11 +148,12 @@ async fn a_lazy_client_starts_before_its_store() -> anyhow::Result<()> {
     let held = tokio::try_join!(
         start_early(Setup::Redis),
         start_early(Setup::Mysql),
+        start_early(Setup::Postgres),
         start_early(Setup::Etcd),
         start_early(Setup::Zookeeper),
     )?;
     // The watchdog needs a connection of its own to keep the locks through this.
-    let held = <[_; 4]>::from(held);
+    let held = <[_; 5]>::from(held);
     let longest = held.iter().map(|(guard, ..)| guard.valid_for()).max();
     std::thread::sleep(longest.unwrap_or_default() + Duration::from_millis(100));
     for (guard, _link, _testbed) in held {

@@ -30,6 +30,14 @@ pub enum Setup {
     MysqlTls,
     /// A MySQL primary, which the URL names, and its read-only replica (node 1).
     MysqlReplica,
+    /// One PostgreSQL server.
+    Postgres,
+    /// One PostgreSQL server that asks for a client certificate, and a password by SCRAM.
+    PostgresTls,
+    /// One PostgreSQL server behind PgBouncer in transaction mode, which is not counted as a node.
+    PostgresPooler,
+    /// A PostgreSQL primary with a synchronous standby, which is promoted if the primary is killed.
+    PostgresStandby,
     /// One etcd member.
     Etcd,
     /// Three etcd members.
@@ -50,7 +58,7 @@ use Setup::*;
 
 impl Setup {
     /// Every set-up.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 20] = [
         Redis,
         Valkey,
         RedisSentinel,
@@ -60,6 +68,10 @@ impl Setup {
         Mariadb,
         MysqlTls,
         MysqlReplica,
+        Postgres,
+        PostgresTls,
+        PostgresPooler,
+        PostgresStandby,
         Etcd,
         EtcdCluster,
         EtcdTls,
@@ -81,6 +93,10 @@ impl Setup {
             Mariadb => "mariadb",
             MysqlTls => "mysql-tls",
             MysqlReplica => "mysql-replica",
+            Postgres => "postgres",
+            PostgresTls => "postgres-tls",
+            PostgresPooler => "postgres-pooler",
+            PostgresStandby => "postgres-standby",
             Etcd => "etcd",
             EtcdCluster => "etcd-cluster",
             EtcdTls => "etcd-tls",
@@ -96,12 +112,12 @@ impl Setup {
         match self {
             RedisSentinel | RedisCluster => 6,
             EtcdCluster | ZookeeperEnsemble => 3,
-            MysqlReplica => 2,
+            MysqlReplica | PostgresStandby => 2,
             _ => 1,
         }
     }
 
-    /// The nodes that can be cut off from their peers: neither a lone server nor a sentinel.
+    /// The nodes that can be cut off from their peers, which then elect another leader.
     pub fn isolable_nodes(self) -> Range<usize> {
         match self {
             RedisSentinel | EtcdCluster | ZookeeperEnsemble => 0..3,
@@ -116,6 +132,8 @@ impl Setup {
             Valkey => Product::Valkey,
             Mysql | MysqlTls | MysqlReplica => Product::Mysql,
             Mariadb => Product::Mariadb,
+            Postgres | PostgresTls | PostgresStandby => Product::Postgres,
+            PostgresPooler => Product::Pgbouncer,
             Etcd | EtcdCluster | EtcdTls | EtcdProxy => Product::Etcd,
             Zookeeper | ZookeeperEnsemble | ZookeeperDigest => Product::Zookeeper,
         }
@@ -123,18 +141,18 @@ impl Setup {
 
     pub(crate) fn offers(self, hook: Hook) -> bool {
         let is_redis = matches!(self.product(), Product::Redis | Product::Valkey);
-        let is_sql = matches!(self.product(), Product::Mysql | Product::Mariadb);
+        let is_sql = matches!(self.product(), Product::Mysql | Product::Mariadb)
+            || self.product().is_postgres();
         match hook {
             Hook::Link | Hook::StoredItems | Hook::Erase | Hook::Restart | Hook::LoseData => true,
             Hook::WrongCredentials | Hook::LeastRights => {
                 is_redis || is_sql || matches!(self, EtcdTls | ZookeeperDigest)
             }
             Hook::ExpiringCredentials => self == EtcdTls,
-            Hook::Pool => is_sql,
+            Hook::Pool => matches!(self.product(), Product::Mysql | Product::Mariadb),
             Hook::DropCaches => self.product() != Product::Zookeeper,
-            Hook::DeadEndpoint | Hook::KillLeader | Hook::IsolateLeader => {
-                !self.isolable_nodes().is_empty()
-            }
+            Hook::DeadEndpoint | Hook::KillLeader => self.node_count() > 1 && self != MysqlReplica,
+            Hook::IsolateLeader => !self.isolable_nodes().is_empty(),
             _ => false,
         }
     }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use distlock_testbed::Setup;
 use fastrand::Rng;
 
 use crate::{ServerAction, ServerTarget, Store, WorkerAction};
@@ -63,6 +64,10 @@ impl Schedule {
                 let on_leader = [Kill, Kill, Restart, Pause, Isolate, Isolate];
                 server_faults.extend(on_leader.map(|action| (action, Leader)));
                 server_faults.extend([Kill, Pause, Isolate].map(|action| (action, Other)));
+            }
+            if setup == Setup::PostgresStandby {
+                server_faults.extend([Kill, Kill, Restart, Pause].map(|action| (action, Leader)));
+                server_faults.extend([Kill, Pause].map(|action| (action, Other)));
             }
         }
         Self {

@@ -21,6 +21,7 @@ mod request;
 mod round_robin;
 mod scope;
 mod secret_file;
+pub mod sql;
 mod store_url;
 mod tls;
 mod waiters;

@@ -1,0 +1,202 @@
+//! A batch of jobs as few transactions: usually one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use distlock_core::backend::{
+    Batcher, Carrier, ClaimId, ManagedConnection, Priority, Waiters, Wake, async_trait,
+};
+use distlock_core::{Name, Result, Token};
+use parking_lot::Mutex;
+use sqlx::postgres::PgRow;
+
+use crate::connection::{Connection, PostgresDialer};
+use crate::error::{from_driver, not_understood};
+use crate::layout::{self, Namespace, Outcome, ROWS_PER_SWEEP, Write};
+
+/// Keeps a transaction's replies within a socket's buffer, so that the server reaches the commit
+/// even if the client has stopped reading.
+const MAX_BATCH: usize = 256;
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+
+pub(crate) enum Job {
+    Write(Write),
+    /// One `SELECT`.
+    Read(String),
+}
+
+/// Jobs of one kind share a transaction. Kinds are sent in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    /// Apart from other writes, which can wait for a counter, and fail for it.
+    Renewal,
+    Write,
+    /// Apart from the writes, since a long reply that nobody reads would keep their rows locked.
+    Read,
+}
+
+impl Job {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Write(Write::Renew(_)) => Kind::Renewal,
+            Self::Write(_) => Kind::Write,
+            Self::Read(_) => Kind::Read,
+        }
+    }
+
+    fn order(&self) -> (Kind, Option<(&Name, ClaimId)>) {
+        match self {
+            Self::Write(write) => (self.kind(), Some(write.row())),
+            Self::Read(_) => (self.kind(), None),
+        }
+    }
+}
+
+pub(crate) enum Done {
+    Written(Outcome),
+    Read(Vec<PgRow>),
+}
+
+/// Whom to tell that a claim now holds.
+#[derive(Clone, Default)]
+pub(crate) struct Recipients {
+    /// Claims whose `acquire` is under way. The news can overtake the answer that they must wait.
+    pub(crate) asking: Waiters,
+    pub(crate) waiting: Waiters,
+}
+
+impl Recipients {
+    /// In the order in which a claim passes through the two, so that it cannot slip between.
+    pub(crate) fn grant(&self, id: ClaimId, token: Token) {
+        self.asking.wake(id, Wake::Granted(token));
+        self.waiting.wake(id, Wake::Granted(token));
+    }
+}
+
+/// One connection, and the batches that wait for it. A batch shares its commit, which is what
+/// limits the server.
+pub(crate) type Batches = Batcher<TransactionCarrier>;
+
+pub(crate) async fn write(batches: &Batches, write: Write) -> Result<Outcome> {
+    match batches.submit(Job::Write(write)).await?? {
+        Done::Written(outcome) => Ok(outcome),
+        Done::Read(_) => Err(not_understood()),
+    }
+}
+
+pub(crate) async fn select(batches: &Batches, sql: impl Into<String>) -> Result<Vec<PgRow>> {
+    match batches.submit(Job::Read(sql.into())).await?? {
+        Done::Read(rows) => Ok(rows),
+        Done::Written(_) => Err(not_understood()),
+    }
+}
+
+pub(crate) struct TransactionCarrier {
+    pub(crate) connection: ManagedConnection<PostgresDialer>,
+    pub(crate) namespace: Namespace,
+    pub(crate) recipients: Recipients,
+    next_sweep: Mutex<Instant>,
+}
+
+impl TransactionCarrier {
+    pub(crate) fn batches(
+        connection: ManagedConnection<PostgresDialer>,
+        namespace: Namespace,
+        recipients: Recipients,
+    ) -> Arc<Batches> {
+        let carrier = Self {
+            connection,
+            namespace,
+            recipients,
+            next_sweep: Mutex::new(Instant::now()),
+        };
+        Arc::new(Batcher::new(carrier, 1, MAX_BATCH))
+    }
+
+    /// Sends jobs of one kind.
+    async fn send(&self, connection: &Connection, jobs: &[(usize, Job)]) -> Result<Vec<Done>> {
+        let (mut writes, mut reads) = (Vec::new(), Vec::new());
+        for (_, job) in jobs {
+            match job {
+                Job::Write(write) => writes.push(write),
+                Job::Read(sql) => reads.push(sql.as_str()),
+            }
+        }
+        let done = if reads.is_empty() {
+            self.write(connection, &writes).await?
+        } else {
+            let statements = connection
+                .run(&reads.join(";"))
+                .await
+                .map_err(from_driver)?;
+            statements
+                .into_iter()
+                .map(|it| Done::Read(it.rows))
+                .collect()
+        };
+        (done.len() == jobs.len())
+            .then_some(done)
+            .ok_or_else(not_understood)
+    }
+
+    async fn write(&self, connection: &Connection, writes: &[&Write]) -> Result<Vec<Done>> {
+        let mut sql = self.namespace.write(writes);
+        let adds = writes
+            .iter()
+            .any(|write| matches!(write, Write::Acquire(_)));
+        let sweeps = adds && *self.next_sweep.lock() <= Instant::now();
+        if sweeps {
+            sql = format!("{sql}; {}", layout::sweep());
+        }
+        let statements = connection.run(&sql).await.map_err(from_driver)?;
+        let swept_all = statements
+            .last()
+            .is_some_and(|it| it.rows_affected < ROWS_PER_SWEEP as u64);
+        if sweeps && swept_all {
+            *self.next_sweep.lock() = Instant::now() + SWEEP_EVERY;
+        }
+        let mut replies = Vec::with_capacity(writes.len());
+        for row in statements.iter().flat_map(|statement| &statement.rows) {
+            match Outcome::parse(row)? {
+                Outcome::Next(id, token) => self.recipients.grant(id, token),
+                outcome => replies.push(Done::Written(outcome)),
+            }
+        }
+        Ok(replies)
+    }
+}
+
+#[async_trait]
+impl Carrier for TransactionCarrier {
+    type Request = Job;
+    type Reply = Result<Done>;
+
+    async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Result<Done>>> {
+        let mut jobs = Vec::from_iter(jobs.into_iter().enumerate());
+        jobs.sort_by(|(_, a), (_, b)| a.order().cmp(&b.order()));
+        let mut replies: Vec<(usize, Result<Done>)> = Vec::with_capacity(jobs.len());
+        for jobs in jobs.chunk_by(|(_, a), (_, b)| a.kind() == b.kind()) {
+            let send = |connection: Arc<_>| async move { self.send(&connection, jobs).await };
+            let done = match replies.last() {
+                // Another dial would keep the callers from hearing of the failure.
+                Some((_, Err(error))) => Err(error.clone()),
+                _ => self.connection.exchange(send).await,
+            };
+            let positions = jobs.iter().map(|&(position, _)| position);
+            match done {
+                Ok(done) => replies.extend(positions.zip(done.into_iter().map(Ok))),
+                Err(error) => replies.extend(positions.map(|at| (at, Err(error.clone())))),
+            }
+        }
+        replies.sort_by_key(|&(position, _)| position);
+        Ok(replies.into_iter().map(|(_, reply)| reply).collect())
+    }
+
+    fn priority(&self, job: &Job) -> Priority {
+        match job {
+            Job::Write(Write::Renew(_)) => Priority::Renewal,
+            Job::Write(Write::Release(_) | Write::Evict(..)) => Priority::Release,
+            _ => Priority::Other,
+        }
+    }
+}
