@@ -72,9 +72,10 @@ impl<'a> Watch<'a> {
         if let Some(cause) = why_stopped {
             self.hold.check()?;
             let name = self.hold.name();
+            let error = (self.hold.renewal_error()).map_or(String::new(), |it| format!(": {it:#}"));
             return Err(Failure::new(
                 LOST,
-                format!("lock {name:?}: {cause}, so the job was stopped"),
+                format!("lock {name:?}: {cause}, so the job was stopped{error}"),
             ));
         }
         Ok(ended)
