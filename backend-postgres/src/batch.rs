@@ -28,10 +28,10 @@ pub(crate) enum Job {
 /// Jobs of one kind share a transaction. Kinds are sent in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
-    /// Apart from other writes, which can wait for a counter, and fail for it.
+    /// Sent apart from other writes, which can time out waiting for a counter.
     Renewal,
     Write,
-    /// Apart from the writes, since a long reply that nobody reads would keep their rows locked.
+    /// Sent apart from writes, since a long reply that nobody reads would keep their rows locked.
     Read,
 }
 
@@ -52,7 +52,7 @@ impl Job {
     }
 }
 
-pub(crate) enum Done {
+pub(crate) enum Answer {
     Written(Outcome),
     Read(Vec<PgRow>),
 }
@@ -73,21 +73,21 @@ impl Recipients {
     }
 }
 
-/// One connection, and the batches that wait for it. A batch shares its commit, which is what
-/// limits the server.
+/// One connection, and the jobs that wait for it. Commits limit the server's rate, so a batch
+/// shares one.
 pub(crate) type Batches = Batcher<TransactionCarrier>;
 
 pub(crate) async fn write(batches: &Batches, write: Write) -> Result<Outcome> {
     match batches.submit(Job::Write(write)).await?? {
-        Done::Written(outcome) => Ok(outcome),
-        Done::Read(_) => Err(not_understood()),
+        Answer::Written(outcome) => Ok(outcome),
+        Answer::Read(_) => Err(not_understood()),
     }
 }
 
 pub(crate) async fn select(batches: &Batches, sql: impl Into<String>) -> Result<Vec<PgRow>> {
     match batches.submit(Job::Read(sql.into())).await?? {
-        Done::Read(rows) => Ok(rows),
-        Done::Written(_) => Err(not_understood()),
+        Answer::Read(rows) => Ok(rows),
+        Answer::Written(_) => Err(not_understood()),
     }
 }
 
@@ -114,7 +114,7 @@ impl TransactionCarrier {
     }
 
     /// Sends jobs of one kind.
-    async fn send(&self, connection: &Connection, jobs: &[(usize, Job)]) -> Result<Vec<Done>> {
+    async fn send(&self, connection: &Connection, jobs: &[(usize, Job)]) -> Result<Vec<Answer>> {
         let (mut writes, mut reads) = (Vec::new(), Vec::new());
         for (_, job) in jobs {
             match job {
@@ -131,7 +131,7 @@ impl TransactionCarrier {
                 .map_err(from_driver)?;
             statements
                 .into_iter()
-                .map(|it| Done::Read(it.rows))
+                .map(|it| Answer::Read(it.rows))
                 .collect()
         };
         (done.len() == jobs.len())
@@ -139,7 +139,7 @@ impl TransactionCarrier {
             .ok_or_else(not_understood)
     }
 
-    async fn write(&self, connection: &Connection, writes: &[&Write]) -> Result<Vec<Done>> {
+    async fn write(&self, connection: &Connection, writes: &[&Write]) -> Result<Vec<Answer>> {
         let mut sql = self.namespace.write(writes);
         let adds = writes
             .iter()
@@ -158,8 +158,8 @@ impl TransactionCarrier {
         let mut replies = Vec::with_capacity(writes.len());
         for row in statements.iter().flat_map(|statement| &statement.rows) {
             match Outcome::parse(row)? {
-                Outcome::Next(id, token) => self.recipients.grant(id, token),
-                outcome => replies.push(Done::Written(outcome)),
+                Outcome::HandedOver(id, token) => self.recipients.grant(id, token),
+                outcome => replies.push(Answer::Written(outcome)),
             }
         }
         Ok(replies)
@@ -169,16 +169,16 @@ impl TransactionCarrier {
 #[async_trait]
 impl Carrier for TransactionCarrier {
     type Request = Job;
-    type Reply = Result<Done>;
+    type Reply = Result<Answer>;
 
-    async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Result<Done>>> {
+    async fn carry(&self, jobs: Vec<Job>) -> Result<Vec<Result<Answer>>> {
         let mut jobs = Vec::from_iter(jobs.into_iter().enumerate());
         jobs.sort_by(|(_, a), (_, b)| a.order().cmp(&b.order()));
-        let mut replies: Vec<(usize, Result<Done>)> = Vec::with_capacity(jobs.len());
+        let mut replies: Vec<(usize, Result<Answer>)> = Vec::with_capacity(jobs.len());
         for jobs in jobs.chunk_by(|(_, a), (_, b)| a.kind() == b.kind()) {
             let send = |connection: Arc<_>| async move { self.send(&connection, jobs).await };
             let done = match replies.last() {
-                // Another dial would keep the callers from hearing of the failure.
+                // After a failure, dialling again for the rest would delay every caller's error.
                 Some((_, Err(error))) => Err(error.clone()),
                 _ => self.connection.exchange(send).await,
             };

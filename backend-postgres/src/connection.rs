@@ -21,15 +21,16 @@ use crate::layout::{DDL, Schema, VERSION, column};
 /// How long each of several servers has to answer before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(200);
 
-/// A pooler logs in by itself, and passes a client's start-up parameters on with `SET` or not at
-/// all. So they come from the `client` only on a direct connection.
+/// Whether the server is a standby, the session read-only, and the connection direct. A pooler
+/// passes start-up parameters on with `SET` or not at all, so only on a direct connection is their
+/// source `client`.
 const DESCRIBE_SESSION: &str = "SELECT pg_is_in_recovery(), \
     current_setting('transaction_read_only')::boolean, \
     (SELECT bool_and(source = 'client') FROM pg_settings \
      WHERE name IN ('application_name', 'DateStyle'))";
 
 const READ_VERSION: &str = "SELECT max(version) FROM distlock_layout";
-const FIND_THE_REST: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc \
+const FIND_OTHER_OBJECTS: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc \
     FROM distlock_claims, distlock_tokens LIMIT 0";
 
 /// `IF NOT EXISTS` fails if two sessions race. The key is `distlock` in ASCII.
@@ -44,7 +45,7 @@ pub(crate) struct PostgresDialer {
     tls_cache: TlsCache<Vec<PgConnectOptions>>,
     pub(crate) schema: Schema,
     /// Which server a dial tries first.
-    first: Arc<AtomicUsize>,
+    preferred: Arc<AtomicUsize>,
 }
 
 impl PostgresDialer {
@@ -66,7 +67,7 @@ impl PostgresDialer {
             tls,
             tls_cache: TlsCache::default(),
             schema,
-            first: Arc::default(),
+            preferred: Arc::default(),
         }
     }
 
@@ -125,7 +126,7 @@ impl PostgresDialer {
             ),
             server,
             is_direct: false,
-            first: None,
+            preferred: None,
         };
         let session = connection
             .run(DESCRIBE_SESSION)
@@ -176,7 +177,7 @@ impl Dialer for PostgresDialer {
     }
 
     async fn dial(&self, credentials: Credentials) -> Result<Connection> {
-        let (first, count) = (self.first.load(Relaxed), self.servers.len());
+        let (first, count) = (self.preferred.load(Relaxed), self.servers.len());
         let mut untried = (first..first + count).map(|turn| turn % count);
         let (mut attempts, mut failures) = (FuturesUnordered::new(), Vec::new());
         loop {
@@ -188,8 +189,8 @@ impl Dialer for PostgresDialer {
             }
             match timeout(HEAD_START, attempts.next()).await {
                 Ok(Some((server, Ok(mut connection)))) => {
-                    self.first.store(server, Relaxed);
-                    connection.first = Some(self.first.clone());
+                    self.preferred.store(server, Relaxed);
+                    connection.preferred = Some(self.preferred.clone());
                     return Ok(connection);
                 }
                 Ok(Some((server, Err(error)))) => {
@@ -233,8 +234,8 @@ pub(crate) struct Connection {
     pub(crate) server: usize,
     /// Whether no pooler is in between.
     pub(crate) is_direct: bool,
-    /// The dialer's choice of the first server, once this connection has been chosen.
-    first: Option<Arc<AtomicUsize>>,
+    /// The dialer's preferred server. Only the connection that won its dial has it, and moves it on.
+    preferred: Option<Arc<AtomicUsize>>,
 }
 
 /// What one statement did.
@@ -270,7 +271,7 @@ impl Connection {
     }
 
     async fn ensure_layout(&self, schema: &Schema) -> Result<()> {
-        let find = format!("{READ_VERSION}; {FIND_THE_REST}");
+        let find = format!("{READ_VERSION}; {FIND_OTHER_OBJECTS}");
         if self.finds_layout(&find).await? {
             return Ok(());
         }
@@ -307,11 +308,11 @@ impl Drop for Connection {
     fn drop(&mut self) {
         // A primary that has lost its synchronous standby still takes logins, but never commits.
         // So the next dial prefers another server.
-        if let Some(first) = &self.first {
-            _ = first.compare_exchange(self.server, self.server + 1, Relaxed, Relaxed);
+        if let Some(preferred) = &self.preferred {
+            _ = preferred.compare_exchange(self.server, self.server + 1, Relaxed, Relaxed);
         }
-        // Without a goodbye, a pooler or a server with TLS logs an error. An idle socket takes it
-        // at once.
+        // Without a `Terminate` message, a pooler or a server with TLS logs an error. Writing it to
+        // an idle socket does not wait.
         if let Some(driver) = self.driver.get_mut().take() {
             _ = driver.close().now_or_never();
         }

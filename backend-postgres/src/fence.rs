@@ -47,8 +47,8 @@ pub async fn fence(transaction: &mut Transaction<'_, Postgres>, hold: &Hold) -> 
     let keys = (claims.iter()).map(|(claim, token)| format!("('{}',{token})", claim.id()));
     let lease = claims.iter().map(|(claim, _)| claim.lease()).min();
     let timeout = lease.unwrap_or_default().as_millis().min(i32::MAX as u128);
-    // This row lock conflicts with a delete, and not with a renewal. A snapshot that is older than
-    // the statement may lack the latest renewal, so there the check above stands in for the expiry.
+    // This row lock conflicts with a delete, and not with a renewal. Above READ COMMITTED the
+    // snapshot may lack the latest renewal, so there `hold.check()` replaces the test of the expiry.
     let sql = format!(
         "SELECT set_config('{IDLE_TIMEOUT}', '{timeout}', true) \
          WHERE current_setting('{IDLE_TIMEOUT}') = '0'; \

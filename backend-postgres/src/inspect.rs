@@ -3,6 +3,7 @@
 use distlock_core::backend::Page;
 use distlock_core::backend::sql::{self, LOCKS_PER_PAGE};
 use distlock_core::{LockStatus, Name, Result};
+use sqlx::postgres::PgRow;
 
 use crate::batch::{Batches, select};
 use crate::layout::{self, bytea, hex_column};
@@ -13,10 +14,14 @@ pub(crate) async fn describe(
     names: Vec<Name>,
 ) -> Result<Vec<Result<LockStatus>>> {
     let rows = select(batches, batches.carrier().namespace.read(&names, None)).await?;
-    let queues = layout::queues(names.len(), &rows)?.into_iter().zip(names);
-    Ok(queues
-        .map(|(queue, name)| Ok(queue?.status(name)))
-        .collect())
+    let status = |(rows, name): (Vec<&PgRow>, Name)| {
+        for row in &rows {
+            layout::claim_id(row)?;
+        }
+        Ok(layout::queue(&rows)?.status(name))
+    };
+    let locks = layout::rows_by_lock(names.len(), &rows)?;
+    Ok(locks.into_iter().zip(names).map(status).collect())
 }
 
 pub(crate) async fn list(batches: &Batches, prefix: &str, cursor: Option<&str>) -> Result<Page> {

@@ -73,8 +73,8 @@ impl Write {
         }
     }
 
-    /// Whether it removes a claim that must not come back in a crash, because someone could still
-    /// renew it or counts on its minimum hold.
+    /// Whether a crash must not undo it. The owner of an evicted claim or a ticket could renew a
+    /// claim that came back, and a minimum hold could be cut short.
     fn is_durable_removal(&self) -> bool {
         match self {
             Self::Release(release) => release.claim.is_from_ticket() || !release.keep_for.is_zero(),
@@ -83,7 +83,7 @@ impl Write {
         }
     }
 
-    /// The rows of an array must be of one length, so each has nine fields.
+    /// The request as a row of an SQL array. Such rows must be of one length, so zeros pad them.
     fn fields(&self, counter: u16) -> String {
         let (name, id) = self.row();
         let name = hex::encode(name.as_bytes());
@@ -122,7 +122,7 @@ pub(crate) enum Outcome {
     Done,
     Gone,
     /// Answers no request: a waiter of this process now holds.
-    Next(ClaimId, Token),
+    HandedOver(ClaimId, Token),
 }
 
 impl Outcome {
@@ -135,13 +135,13 @@ impl Outcome {
             "busy" => Self::Busy,
             "done" => Self::Done,
             "gone" => Self::Gone,
-            "next" => Self::Next(column::<&str>(row, 1)?.parse()?, token()?),
+            "handed over" => Self::HandedOver(column::<&str>(row, 1)?.parse()?, token()?),
             _ => return Err(not_understood()),
         })
     }
 }
 
-/// The rows of one namespace.
+/// Builds the statements for one namespace.
 #[derive(Clone, Debug)]
 pub(crate) struct Namespace(String);
 
@@ -154,7 +154,7 @@ impl Namespace {
         bytea(&self.0)
     }
 
-    /// Applies requests, which are in the order of their [rows](Write::row).
+    /// The statement that applies requests, which are in the order of their [rows](Write::row).
     pub(crate) fn write(&self, writes: &[&Write]) -> String {
         let mut counters = BTreeSet::new();
         let requests = comma_separated(writes.iter().map(|write| {
@@ -172,7 +172,7 @@ impl Namespace {
         )
     }
 
-    /// Reads the first `most` claims of each lock, or all. [`queues`] parses the rows.
+    /// The statement that reads the first `most` claims of each lock, or all.
     pub(crate) fn read(&self, names: &[Name], most: Option<usize>) -> String {
         format!(
             "SELECT * FROM distlock_read({},ARRAY[{}]::bytea[],{})",
@@ -185,33 +185,43 @@ impl Namespace {
 
 /// Deletes expired rows of names that nobody touches again, in every namespace. It waits for no
 /// lock, so it can follow a write. A waiter may get in through it, so it must be durable.
+///
+/// Rows are locked in the order of the `FROM`. The counter comes first, or its holder would find the
+/// claim locked, and take that for a fence.
 pub(crate) fn sweep() -> String {
     format!(
         "SET LOCAL synchronous_commit = on; DELETE FROM distlock_claims WHERE ctid = ANY (ARRAY(\
-         SELECT claim.ctid FROM distlock_claims claim JOIN distlock_tokens USING (counter) \
+         SELECT claim.ctid FROM distlock_tokens JOIN distlock_claims claim USING (counter) \
          WHERE expires_at <= statement_timestamp() LIMIT {ROWS_PER_SWEEP} FOR UPDATE SKIP LOCKED))"
     )
 }
 
-/// The queue of each of the `locks` that were read, or why its rows cannot be parsed.
-pub(crate) fn queues(locks: usize, rows: &[PgRow]) -> Result<Vec<Result<Queue>>> {
+/// Sorts the rows of a [read](Namespace::read) of this many locks by their lock.
+pub(crate) fn rows_by_lock(locks: usize, rows: &[PgRow]) -> Result<Vec<Vec<&PgRow>>> {
     let mut rows_by_lock = vec![Vec::new(); locks];
     for row in rows {
         let index = (column::<i64>(row, 0)? as usize).wrapping_sub(1);
         let lock = rows_by_lock.get_mut(index);
         lock.ok_or_else(not_understood)?.push(row);
     }
-    let queue = |rows: Vec<&PgRow>| {
-        let claims = rows.into_iter().map(claim).collect::<Result<_>>()?;
-        Ok(Queue::new(claims, sql::READ_AT))
-    };
-    Ok(rows_by_lock.into_iter().map(queue).collect())
+    Ok(rows_by_lock)
+}
+
+/// One lock's queue. A row with a bad id counts as a claim, as it does in `distlock_write`.
+pub(crate) fn queue(rows: &[&PgRow]) -> Result<Queue> {
+    let claims = rows.iter().map(|row| claim(row)).collect::<Result<_>>()?;
+    Ok(Queue::new(claims, sql::READ_AT))
+}
+
+pub(crate) fn claim_id(row: &PgRow) -> Result<ClaimId> {
+    let id: &str = column(row, 1)?;
+    id.parse().map_err(|_| sql::unparsable_row(id))
 }
 
 fn claim(row: &PgRow) -> Result<QueuedClaim> {
+    const NOBODY: &str = "00000000-0000-0000-0000-000000000000:0";
     let moment = |at| column(row, at).map(|micros: f64| sql::moment(micros as i64));
-    let id: &str = column(row, 1)?;
-    let id = id.parse().map_err(|_| sql::unparsable_row(id))?;
+    let id = claim_id(row).or_else(|_| NOBODY.parse())?;
     let (token, mode) = (
         Token::new(column(row, 2)?),
         Mode::from_code(column(row, 3)?),

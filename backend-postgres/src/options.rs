@@ -33,24 +33,45 @@ const OPTIONS: &[&str] = &[
     "pgbouncer",
 ];
 
-/// Options of libpq that only some values of can be honoured: those values, and the remedy.
-const LIMITED: [(&str, &[&str], &str); 3] = [
-    (
-        "target_session_attrs",
-        &["read-write", "primary", "any"],
-        "locks need the primary; use read-write",
-    ),
-    (
-        "channel_binding",
-        &["prefer", "disable"],
-        "the driver has no channel binding; remove the option and set sslmode=verify-full, which \
-         also keeps another server from posing as this one",
-    ),
-    (
-        "gssencmode",
-        &["prefer", "disable"],
-        "the driver has no GSSAPI; remove the option and set sslmode=verify-full",
-    ),
+/// An option of libpq that we can honour only with some of its values.
+struct PartlySupported {
+    option: &'static str,
+    variable: &'static str,
+    values: &'static [&'static str],
+    remedy: &'static str,
+}
+
+const PARTLY_SUPPORTED: [PartlySupported; 3] = [
+    PartlySupported {
+        option: "target_session_attrs",
+        variable: "PGTARGETSESSIONATTRS",
+        values: &["read-write", "primary", "any"],
+        remedy: "locks need the primary; use read-write",
+    },
+    PartlySupported {
+        option: "channel_binding",
+        variable: "PGCHANNELBINDING",
+        values: &["prefer", "disable"],
+        remedy: "the driver has no channel binding; put channel_binding=prefer in the URL, with \
+                 sslmode=verify-full, which also keeps another server from posing as this one",
+    },
+    PartlySupported {
+        option: "gssencmode",
+        variable: "PGGSSENCMODE",
+        values: &["prefer", "disable"],
+        remedy: "the driver has no GSSAPI; put gssencmode=prefer in the URL, with \
+                 sslmode=verify-full",
+    },
+];
+
+/// With these libpq would refuse some servers, and the driver would ignore them.
+const UNSUPPORTED_VARIABLES: [&str; 6] = [
+    "PGREQUIREAUTH",
+    "PGREQUIREPEER",
+    "PGREQUIRESSL",
+    "PGSSLCRL",
+    "PGSSLCRLDIR",
+    "PGSSLMINPROTOCOLVERSION",
 ];
 
 /// It has no `Debug`, because the driver's would show the password.
@@ -71,16 +92,8 @@ impl Options {
                 url.scheme()
             )));
         }
-        url.allow_options(OPTIONS)?;
+        refuse_unsupported(url)?;
         let option = |name| url.option::<String>(name);
-        for (name, allowed, remedy) in LIMITED {
-            if let Some(value) = option(name)?.filter(|it| !allowed.contains(&it.as_str())) {
-                let value = value.escape_debug();
-                return Err(Error::invalid(format!(
-                    "{name}={value} is refused: {remedy}"
-                )));
-            }
-        }
         let (settings, first_in_path) = split_search_path(&option("options")?.unwrap_or_default());
         let schema = match (option("schema")?, first_in_path) {
             (Some(one), Some(other)) if one != other => {
@@ -91,16 +104,7 @@ impl Options {
             (one, other) => Schema::new(one.or(other).as_deref().unwrap_or("public"))?,
         };
 
-        let mut files = TLS.files;
-        if option("sslrootcert")?.as_deref() == Some("system") {
-            // No option has this name, so no file is read.
-            files[0] = "";
-        }
-        let tls = TlsOptions::with_file_options(url, files)?;
-        let mut driver = driver_options(&settings)?;
-        let mode = url.option("sslmode")?.unwrap_or(driver.get_ssl_mode());
-        let verifies = option("sslrootcert")?.is_some() || tls.server_name().is_some();
-        driver = driver.ssl_mode(ssl_mode(mode, verifies, option("sslcert")?.is_some())?);
+        let (mut driver, tls) = with_tls(driver_options(&settings)?, url)?;
         if let Some(name) = option("application_name")? {
             driver = driver.application_name(&name);
         }
@@ -122,6 +126,80 @@ impl Options {
             schema,
         })
     }
+}
+
+/// An environment variable. An empty one counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// An option's value, or else its variable's, and the name of the one that gave it.
+fn option_or_variable<'a>(
+    url: &StoreUrl,
+    option: &'a str,
+    variable_name: &'a str,
+) -> Result<Option<(&'a str, String)>> {
+    let in_url = url.option(option)?.map(|value| (option, value));
+    Ok(in_url.or_else(|| Some((variable_name, variable(variable_name)?))))
+}
+
+fn refuse_unsupported(url: &StoreUrl) -> Result<()> {
+    let names = url.options().map(|(name, _)| name);
+    let mut from_password_on = names.skip_while(|&name| name != "password");
+    if from_password_on.any(|name| !OPTIONS.contains(&name)) {
+        // It may be the rest of the password, so it is not repeated.
+        return Err(Error::invalid(
+            "an option after password= is unknown; in a password, write & as %26 and + as %2B",
+        ));
+    }
+    url.allow_options(OPTIONS)?;
+    for it in PARTLY_SUPPORTED {
+        if let Some((name, value)) = option_or_variable(url, it.option, it.variable)?
+            && !it.values.contains(&value.as_str())
+        {
+            let (value, remedy) = (value.escape_debug(), it.remedy);
+            return Err(Error::invalid(format!(
+                "{name}={value} is refused: {remedy}"
+            )));
+        }
+    }
+    match (UNSUPPORTED_VARIABLES.iter()).find(|name| variable(name).is_some()) {
+        Some(name) => Err(Error::invalid(format!(
+            "the driver cannot honour {name}; unset it for this program, and set sslmode=verify-full"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Sets the driver's TLS mode, and returns the files that the URL names. The driver itself reads
+/// those that the environment names.
+fn with_tls(
+    mut driver: PgConnectOptions,
+    url: &StoreUrl,
+) -> Result<(PgConnectOptions, TlsOptions)> {
+    let mode = match option_or_variable(url, "sslmode", "PGSSLMODE")? {
+        None => PgSslMode::Prefer,
+        Some((name, value)) => (value.parse())
+            .map_err(|why| Error::invalid(format!("bad value for the option {name}: {why}")))?,
+    };
+    // The environment's files may be meant for another server, so `disable` overrides them.
+    let file = |option, variable| match mode {
+        PgSslMode::Disable => url.option::<String>(option),
+        _ => option_or_variable(url, option, variable).map(|it| it.map(|(_, path)| path)),
+    };
+    let authority = file("sslrootcert", "PGSSLROOTCERT")?;
+    let has_certificate = file("sslcert", "PGSSLCERT")?.is_some();
+
+    let mut file_options = TLS.files;
+    if authority.as_deref() == Some("system") {
+        // This is no path. Neither we nor the driver may read it, and no option has an empty name.
+        file_options[0] = "";
+        driver = driver.ssl_root_cert_from_pem(Vec::new());
+    }
+    let tls = TlsOptions::with_file_options(url, file_options)?;
+    let verifies = authority.is_some() || tls.server_name().is_some();
+    let mode = ssl_mode(mode, verifies, has_certificate)?;
+    Ok((driver.ssl_mode(mode), tls))
 }
 
 /// What stands before the options. Unlike other stores' URLs, it may lack a host.
@@ -186,7 +264,8 @@ fn servers(
     Ok(hosts.iter().zip(ports).map(server).collect())
 }
 
-/// The driver takes `options` as they stand only from a URL.
+/// The driver's defaults, with `settings` as its `options`. Its own method for those would escape
+/// them again, so they go in through a URL.
 fn driver_options(settings: &str) -> Result<PgConnectOptions> {
     if settings.is_empty() {
         return Ok(PgConnectOptions::new_without_pgpass());
@@ -238,8 +317,9 @@ fn first_schema(path: &str) -> String {
     }
 }
 
-/// The driver would ignore `sslrootcert` in the weaker modes. It also trusts the system's
-/// authorities beside that one, so `verify-ca` would accept anybody's certificate.
+/// Raises the mode to what the other options imply: the driver would ignore `sslrootcert` in the
+/// weaker modes. `verify-ca` is raised too, because the driver also trusts the system's authorities,
+/// which issue certificates to anyone.
 fn ssl_mode(given: PgSslMode, verifies: bool, has_certificate: bool) -> Result<PgSslMode> {
     use PgSslMode::*;
     Ok(match given {

@@ -30,13 +30,14 @@ CREATE TABLE IF NOT EXISTS distlock_layout (
 );
 
 -- Applies a batch of requests, and returns an outcome for each. Between those it returns the
--- caller's own waiters that now hold, as 'next'.
+-- caller's own waiters that now hold, as 'handed over'.
 --
 -- `counters` are those of every request that is not a renewal, in ascending order. `durable` asks
 -- for the commit to be on disk even if it only releases.
 --
 -- Plans are kept for the session, and the tables can grow a thousandfold meanwhile. So the settings
--- leave the planner no choice, and neither does IS NOT DISTINCT FROM, which no index can serve.
+-- force index scans. Where a row is found by its id, the name is compared with IS NOT DISTINCT FROM,
+-- which no index can serve, so that the planner takes the primary key.
 CREATE OR REPLACE FUNCTION distlock_write(
     in_namespace bytea, counters integer[], requests text[], durable boolean
 ) RETURNS TABLE (outcome text, claim_id text, claim_token bigint)
@@ -61,7 +62,7 @@ DECLARE
     has_removed boolean;
     is_fenced   boolean;  -- whether an expired claim could not be deleted
     holds       boolean;
-    next_left   integer := 256;  -- keeps the reply within a socket's buffer
+    spare_rows  integer := 256;  -- for 'handed over', so that the reply fits a socket's buffer
 BEGIN
     -- Locks the counters, and changes none. Claims are added and deleted only under these locks.
     INSERT INTO distlock_tokens SELECT unnest(counters), 0
@@ -135,9 +136,9 @@ BEGIN
                 durable := true;
                 PERFORM pg_notify(
                     'distlock_' || left(claim.id, 36), claim.id || ' ' || claim.token);
-                IF left(claim.id, 36) = left(in_id, 36) AND next_left > 0 THEN
-                    next_left := next_left - 1;
-                    outcome := 'next'; claim_id := claim.id; claim_token := claim.token;
+                IF left(claim.id, 36) = left(in_id, 36) AND spare_rows > 0 THEN
+                    spare_rows := spare_rows - 1;
+                    outcome := 'handed over'; claim_id := claim.id; claim_token := claim.token;
                     RETURN NEXT;
                     claim_id := NULL; claim_token := NULL;
                 END IF;
@@ -157,11 +158,13 @@ BEGIN
                     WHERE id = in_id AND token = own.token AND expires_at <= moment
                     FOR UPDATE SKIP LOCKED);
                 outcome := CASE WHEN NOT FOUND THEN 'busy' END;
+                durable := true;
             ELSIF FOUND THEN
                 outcome := CASE WHEN own.hold_count = 0 THEN 'busy' END;
                 claim_token := own.token;
             END IF;
         END IF;
+        -- A known claim holds if the walk counted it, and a new one if there is room for it.
         holds := coalesce(claim_token <= last_holder, holders = 0
             OR NOT has_waiter AND in_mode = held_as AND (held_as = -1 OR holders < held_as));
         IF NOT holds THEN
@@ -192,7 +195,7 @@ BEGIN
     END LOOP;
 
     -- A release that lets nobody in can be lost in a crash: its claim comes back, and expires.
-    action := set_config('synchronous_commit', CASE WHEN durable THEN 'on' ELSE 'off' END, true);
+    PERFORM set_config('synchronous_commit', CASE WHEN durable THEN 'on' ELSE 'off' END, true);
 END
 $$;
 

@@ -18,7 +18,7 @@ use crate::layout::{self, bytea, column};
 
 /// How many claims of a queue a poll reads at first.
 const HEAD: usize = 16;
-/// A client listens while it has one of this many first waiters of a queue. Each listener takes a
+/// A client listens only if a waiter of its own is this near the front. Each listener takes a
 /// connection, and the server wakes them all for every notification.
 const LISTENING_WAITERS: usize = 3;
 /// How long the listener stays after its last use, and how long after a failure it is tried again.
@@ -149,7 +149,8 @@ impl Shared {
         let mut listener = PgListener::connect_with(&pool).await.map_err(from_driver)?;
         listener.eager_reconnect(false);
         listener.ignore_pool_close_event(true);
-        // A closed pool says goodbye on a connection that is given back. This marks it so at once.
+        // Only a closed pool ends the connection cleanly when the listener is dropped. The call marks
+        // it closed, and its future would wait for that drop.
         drop(pool.close());
         let id = waiter.to_string();
         let channel = format!("distlock_{}", id.split(':').next().unwrap_or_default());
@@ -161,25 +162,21 @@ impl Shared {
     async fn read_heads(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
         let namespace = &self.batches.carrier().namespace;
         let rows = select(&self.batches, namespace.read(&names, Some(HEAD))).await?;
-        let mut rows_read = vec![0; names.len()];
-        let heads = layout::queues(names.len(), &rows)?;
-        for row in &rows {
-            rows_read[column::<i64>(row, 0)? as usize - 1] += 1;
-        }
+        let heads = layout::rows_by_lock(names.len(), &rows)?;
         let (mut queues, mut cut_short) = (Vec::new(), Vec::new());
-        for ((name, head), rows_read) in names.into_iter().zip(heads).zip(rows_read) {
-            match head {
-                Ok(head) if rows_read == HEAD && head.split().1.is_empty() => cut_short.push(name),
-                head => queues.extend(head),
+        for (name, rows) in names.into_iter().zip(heads) {
+            let head = layout::queue(&rows)?;
+            if rows.len() == HEAD && head.split().1.is_empty() {
+                cut_short.push(name);
+            } else {
+                queues.push(head);
             }
         }
         if !cut_short.is_empty() {
             let rows = select(&self.batches, namespace.read(&cut_short, None)).await?;
-            queues.extend(
-                layout::queues(cut_short.len(), &rows)?
-                    .into_iter()
-                    .flatten(),
-            );
+            for rows in layout::rows_by_lock(cut_short.len(), &rows)? {
+                queues.push(layout::queue(&rows)?);
+            }
         }
         Ok(queues)
     }
@@ -209,6 +206,7 @@ impl QueueReader for Waker {
     const NEAR_TURNS: f64 = 8.0;
 
     async fn look(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
+        // Pauses only for as long as the listener works.
         let mut is_listening = self.shared.is_listening.subscribe();
         _ = timeout(PAUSE_WHILE_LISTENING, is_listening.wait_for(|it| !it))
             .await

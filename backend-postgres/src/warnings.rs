@@ -9,7 +9,7 @@ use crate::error::not_understood;
 use crate::layout::column;
 
 /// Conditions in SQL, and what each means. An account without `pg_monitor` sees that a standby is
-/// there, but not its state.
+/// there, but not its state. One that is disconnected shows only by its slot.
 const RISKS: &[(&str, &str)] = &[
     (
         "current_setting('fsync') = 'off'",
@@ -27,7 +27,9 @@ const RISKS: &[(&str, &str)] = &[
     ),
     (
         "EXISTS (SELECT FROM pg_stat_replication WHERE sync_state IN ('async', 'potential') \
-         OR current_setting('synchronous_standby_names') = '')",
+         OR current_setting('synchronous_standby_names') = '') \
+         OR current_setting('synchronous_standby_names') = '' \
+         AND EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')",
         "the server has an asynchronous standby: promoting one that lags can lose a held lock",
     ),
     (

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use distlock_conformance::Context;
-use distlock_core::backend::Release;
+use distlock_core::backend::{Acquired, Release, Wake};
 use distlock_core::{DistLock, ErrorKind};
 use distlock_testbed::Testbed;
 use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout};
 
 use crate::logins::Account;
 use crate::{claim, connect, own_schema, refused, run, session, sql};
+
+const LONG: Duration = Duration::from_secs(30);
 
 pub(crate) async fn first_clients_race_to_create_the_tables(
     cx: Context,
@@ -64,6 +67,54 @@ pub(crate) async fn a_bad_row_fails_only_its_lock(
     Ok(())
 }
 
+pub(crate) async fn a_bad_row_hides_no_turn_from_a_waiter(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (store, holder) = (cx.store().await?, claim("x", 2 * LONG)?);
+    store.acquire(&holder).await?;
+    let Acquired::Queued(mut place) = store.acquire(&claim("x", LONG)?).await? else {
+        bail!("the waiter did not queue");
+    };
+    // Only a poll can see this hand-off.
+    let (namespace, last) = (cx.namespace(), i64::MAX);
+    let change = format!(
+        "INSERT INTO distlock_claims VALUES \
+         ('{namespace}', 'x', '{namespace}', {last}, 0, 0, 1, true, '', now(), 'infinity'); \
+         DELETE FROM distlock_claims WHERE id = '{}'",
+        holder.id()
+    );
+    sql(&testbed, &change).await?;
+    let wake = timeout(LONG, place.take_wake().context("nothing wakes it")?).await?;
+    assert_eq!(wake, Wake::Granted(place.token));
+    Ok(())
+}
+
+/// Whoever has the counter would take that row lock for a fence, and find a free lock busy.
+pub(crate) async fn a_sweep_locks_no_claim_without_its_counter(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (url, schema) = (own_schema(&cx).await?, cx.namespace());
+    // A store sweeps with its first acquire.
+    let acquire =
+        async |name, lease| anyhow::Ok(connect(&url).await?.acquire(&claim(name, lease)?).await?);
+    let brief = Duration::from_millis(500);
+    acquire("x", brief).await?;
+    sleep(brief).await;
+    let locked_by = format!("SELECT xmax FROM \"{schema}\".distlock_claims WHERE name = 'x'");
+
+    let mut other = session(cx.url()).await?;
+    let lock_counter = format!("BEGIN; SELECT FROM \"{schema}\".distlock_tokens FOR UPDATE");
+    run(&mut other, &lock_counter).await?;
+    acquire("y", LONG).await?;
+    assert_eq!(sql(&testbed, &locked_by).await?, "0");
+    run(&mut other, "COMMIT").await?;
+    acquire("z", LONG).await?;
+    assert_eq!(sql(&testbed, &locked_by).await?, "");
+    Ok(())
+}
+
 pub(crate) async fn an_account_without_create_is_told_the_remedy(
     cx: Context,
     testbed: Arc<Testbed>,
@@ -85,7 +136,7 @@ pub(crate) async fn an_account_without_create_is_told_the_remedy(
 async fn cycle_many(store: &dyn DistLock) -> Result<()> {
     for _ in 0..10 {
         let cycle = |number| async move {
-            let claim = claim(&format!("x{number}"), Duration::from_secs(30))?;
+            let claim = claim(&format!("x{number}"), LONG)?;
             store.acquire(&claim).await?;
             anyhow::Ok(store.release(&Release::new(claim, Duration::ZERO)).await?)
         };
@@ -114,7 +165,7 @@ pub(crate) async fn tables_stay_bounded_and_an_old_snapshot_loses_no_lock(
     for _ in 0..4 {
         cycle_many(&*store).await?;
     }
-    tokio::time::sleep(cx.ttl()).await;
+    sleep(cx.ttl()).await;
     guard.check()?;
     run(&mut other, "COMMIT").await?;
 

@@ -31,6 +31,9 @@ macro_rules! with_cases {
 }
 
 fn main() -> ExitCode {
+    if let Ok(url) = std::env::var(urls::ONLY_CONNECT_TO) {
+        return urls::only_connect(&url);
+    }
     let connect = |url: String| async move { Ok(Arc::new(connect(&url).await?) as _) };
     let target = |name, setup| Target::new(name, Testbed::new(setup)).cases_at_once(CASES_AT_ONCE);
     let direct_or_pooled = |target: Target<Testbed>| {
@@ -50,6 +53,8 @@ fn main() -> ExitCode {
         case fence::refuses_another_store_or_database,
         case layout::a_newer_one_is_refused,
         case layout::a_bad_row_fails_only_its_lock,
+        case layout::a_bad_row_hides_no_turn_from_a_waiter,
+        case layout::a_sweep_locks_no_claim_without_its_counter,
         case layout::an_account_without_create_is_told_the_remedy,
         case layout::tables_stay_bounded_and_an_old_snapshot_loses_no_lock,
         case logins::a_hold_outlives_a_change_of_its_password,
@@ -60,6 +65,7 @@ fn main() -> ExitCode {
         case server::a_renewal_that_commits_late_keeps_the_lock,
         case server::a_table_lock_is_named,
         case urls::take_libpq_forms,
+        case urls::safety_variables_are_never_ignored,
         case urls::asking_for_tls_never_gives_plain_text,
         case waking::a_listener_is_told_and_closes_when_idle,
     );
@@ -71,6 +77,7 @@ fn main() -> ExitCode {
     let tls = with_cases!(
         target("postgres-tls", Setup::PostgresTls),
         case urls::verify_the_server,
+        case urls::an_authority_in_the_environment_verifies,
         case logins::certificates_are_read_at_each_login,
     );
     let standby = with_cases!(

@@ -59,8 +59,19 @@ pub(crate) async fn unsafe_settings_are_warned_of(
         cx.namespace()
     );
     sql(&testbed, &unlog).await?;
+    sql(
+        &testbed,
+        "SELECT pg_create_physical_replication_slot('disconnected')",
+    )
+    .await?;
     let warnings = store.warnings().await?.join("\n");
-    for words in ["fsync", "full_page_writes", "unlogged", "autovacuum"] {
+    for words in [
+        "fsync",
+        "full_page_writes",
+        "unlogged",
+        "autovacuum",
+        "asynchronous standby",
+    ] {
         ensure!(warnings.contains(words), "{words} is not in: {warnings}");
     }
     Ok(())
@@ -193,8 +204,25 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(
         answer = stores[2].release(&hand_off) => bail!("a hand-off gave {answer:?}"),
         answer = stores[3].renew(&renewal) => bail!("a renewal gave {answer:?}"),
         answer = stores[4].evict(evicted.name(), &id) => bail!("an eviction gave {answer:?}"),
-        () = sleep(cx.ttl()) => Ok(()),
+        () = sleep(cx.ttl()) => {}
     }
+
+    // Ending those sessions shows their commits, which the standby lacks. A resend finds its own.
+    let end_sessions = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
+                        WHERE wait_event = 'SyncRep'";
+    let count = format!(
+        "SELECT count(*) FROM distlock_claims WHERE id = '{}'",
+        new.id()
+    );
+    await_sql(
+        &testbed,
+        &format!("SELECT ({count}) FROM ({end_sessions}) AS ended WHERE count >= 0"),
+        "1",
+    )
+    .await?;
+    let resent = timeout(cx.ttl(), stores[0].acquire(&new)).await;
+    ensure!(resent.is_err(), "a resent acquire gave {resent:?}");
+    Ok(())
 }
 
 pub(crate) async fn an_asynchronous_standby_is_warned_of(

@@ -1,5 +1,7 @@
 //! URLs as hosts hand them out.
 
+use std::collections::HashMap;
+use std::process::{Command, ExitCode};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
@@ -28,6 +30,7 @@ pub(crate) async fn bad_ones_name_the_remedy() -> Result<()> {
         ("options=-csearch_path%3D%22$user%22", "schema=NAME"),
         ("application_name=a%00options", "%00"),
         ("port=1,2", "one for each"),
+        ("password=top&secret", "& as %26"),
     ] {
         let url = format!("postgres://app:secret@127.0.0.1:1/shop?{options}");
         let error = refused(&url, Invalid, words).await?;
@@ -40,6 +43,89 @@ pub(crate) async fn bad_ones_name_the_remedy() -> Result<()> {
     )
     .await
     .map(drop)
+}
+
+/// Makes this program a child that only connects: a test cannot safely change its own environment.
+pub(crate) const ONLY_CONNECT_TO: &str = "DISTLOCK_TEST_ONLY_CONNECT_TO";
+
+#[tokio::main(flavor = "current_thread")]
+pub(crate) async fn only_connect(url: &str) -> ExitCode {
+    match async { connect(url).await?.warnings().await }.await {
+        Ok(warnings) => println!("connected, with {} warnings", warnings.len()),
+        Err(error) => println!("{error:#}"),
+    }
+    ExitCode::SUCCESS
+}
+
+/// Requires these words from a child that connects with a variable, given as `NAME=VALUE`.
+async fn child_says(url: &str, variable: &str, words: &str) -> Result<()> {
+    let mut child = Command::new(std::env::current_exe()?);
+    child
+        .env(ONLY_CONNECT_TO, url)
+        .envs(variable.split_once('='));
+    let output = tokio::task::spawn_blocking(move || child.output()).await??;
+    let said = String::from_utf8(output.stdout)?;
+    ensure!(said.contains(words), "with {variable}: {said}");
+    Ok(())
+}
+
+pub(crate) async fn safety_variables_are_never_ignored(cx: Context, _: Arc<Testbed>) -> Result<()> {
+    for (variable, options, words) in [
+        (
+            "PGSSLMODE=verify_full",
+            "",
+            "bad value for the option PGSSLMODE",
+        ),
+        ("PGSSLMODE=require", "", "asks for TLS"),
+        ("PGSSLROOTCERT=system", "", "asks for TLS"),
+        ("PGSSLROOTCERT=system", "&sslmode=disable", "connected"),
+        ("PGSSLCERT=client.pem", "", "asks for TLS"),
+        (
+            "PGCHANNELBINDING=require",
+            "",
+            "PGCHANNELBINDING=require is refused",
+        ),
+        (
+            "PGCHANNELBINDING=require",
+            "&channel_binding=prefer",
+            "connected",
+        ),
+        (
+            "PGGSSENCMODE=require",
+            "",
+            "PGGSSENCMODE=require is refused",
+        ),
+        (
+            "PGREQUIREAUTH=scram-sha-256",
+            "",
+            "cannot honour PGREQUIREAUTH",
+        ),
+        ("PGSSLCRL=", "", "connected"),
+    ] {
+        child_says(&format!("{}{options}", cx.url()), variable, words).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn an_authority_in_the_environment_verifies(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let mut url = Url::parse(cx.url())?;
+    let mut options: HashMap<_, _> = url.query_pairs().into_owned().collect();
+    let authority = options.remove("sslrootcert").context("no authority")?;
+    options.insert("sslmode".into(), "require".into());
+    url.query_pairs_mut().clear().extend_pairs(options);
+
+    let trusted = format!("PGSSLROOTCERT={authority}");
+    child_says(url.as_str(), &trusted, "connected, with 0 warnings").await?;
+    child_says(url.as_str(), "PGSSLROOTCERT=system", "not trusted").await?;
+    child_says(
+        &format!("{url}&sslrootcert=system"),
+        &trusted,
+        "not trusted",
+    )
+    .await
 }
 
 /// Requires each URL to find the lock that is held through the first.
