@@ -102,7 +102,8 @@ async fn pay(State(shop): State<Shop>, Path(order): Path<i64>) -> Response {
 }
 
 async fn pay_once(db: &SqlitePool, order: i64, hold: &Hold) -> Result<Response> {
-    // Raises the order's fence while reading it, so that no earlier holder can write afterwards.
+    // An order's fence is the highest token that has read it. Raising it keeps earlier holders from
+    // writing afterwards.
     let read = "INSERT INTO orders VALUES ($1, FALSE, $2)
         ON CONFLICT (id) DO UPDATE SET fence = $2 WHERE orders.fence < $2 RETURNING paid";
     let read = sqlx::query_scalar(read).bind(order);
@@ -111,11 +112,11 @@ async fn pay_once(db: &SqlitePool, order: i64, hold: &Hold) -> Result<Response> 
         return Ok((StatusCode::OK, "already paid"));
     }
 
-    // The last look before a step that the fence cannot refuse.
+    // The fence cannot stop a charge, so check that the lock is still held.
     hold.check()?;
     charge_card(order).await;
 
-    // This process may have been paused since that look, so the database has the last word.
+    // This process may have been paused since that check, so write only if the fence is still ours.
     let write = sqlx::query("UPDATE orders SET paid = TRUE WHERE id = $1 AND fence = $2");
     let written = write.bind(order).bind(hold.token().get()).execute(db);
     let is_written = written.await?.rows_affected() == 1;

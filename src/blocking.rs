@@ -58,7 +58,7 @@ where
     Client::start(store, |settings| settings)
 }
 
-/// Like [`connect`], but reaches for the store only on first use: see [`crate::connect_lazy`].
+/// Like [`connect`], but connects only on first use: see [`crate::connect_lazy`].
 pub fn connect_lazy(url: impl AsRef<str>) -> Result<Client> {
     Client::with_store(crate::open_lazy(url)?, |settings| settings)
 }

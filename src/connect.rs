@@ -65,7 +65,7 @@ where
     open_url(StoreUrl::parse(url.as_ref())?.with_credentials(callback)).await
 }
 
-/// Like [`connect`], but reaches for the store only on first use, so that a service can start before it.
+/// Like [`connect`], but connects only on first use, so that a service can start before it.
 ///
 /// A bad URL is still reported here. Until the store is up, calls behave as in any outage, and
 /// [`Client::health`] says why. A refused login is reported by those calls.

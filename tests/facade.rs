@@ -385,3 +385,23 @@ fn a_blocking_leader_can_make_blocking_calls_and_is_watched() -> Result<()> {
     assert!(terms == 2 && watch.next().is_none());
     Ok(())
 }
+
+#[cfg(feature = "blocking")]
+#[test]
+fn a_blocking_leader_that_is_stopped_keeps_its_lock_until_its_work_returns() -> Result<()> {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    let locks = distlock::blocking::connect("memory://")?;
+    let (stop, mut held) = (Arc::new(AtomicBool::new(false)), Vec::new());
+    locks.lock("a").campaign_until(stop.clone(), |term| {
+        std::thread::scope(|scope| {
+            scope.spawn(|| stop.store(true, SeqCst));
+            term.ending();
+        });
+        held.push(term.renew().is_ok());
+    })?;
+    assert_eq!(held, [true]);
+    assert!(locks.status("a")?.is_free());
+    Ok(())
+}

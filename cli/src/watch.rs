@@ -26,13 +26,18 @@ pub(crate) async fn watch(url: &str, name: &str, json: bool) -> Outcome {
 }
 
 fn sentence(lock: &LockStatus) -> String {
-    let describe = |holder: &ClaimStatus| match holder.token {
-        Some(token) => format!("{} with token {token}", report::who(holder)),
-        None => report::who(holder).to_owned(),
-    };
     let holders = Vec::from_iter(lock.holders.iter().map(describe));
     match lock.is_free() {
         true => format!("{} is free", lock.name),
         false => format!("{} is held by {}", lock.name, holders.join(", ")),
     }
+}
+
+fn describe(holder: &ClaimStatus) -> String {
+    let token = (holder.token).map_or(String::new(), |token| format!(" with token {token}"));
+    let released = match holder.hold_count {
+        0 => " (released, but kept for its minimum hold)",
+        _ => "",
+    };
+    format!("{}{token}{released}", report::who(holder))
 }

@@ -47,6 +47,9 @@ impl TestStore {
 
     /// The store at `memory://NAME`, for a program that is given a URL. Its faults reach every client
     /// of that name in this process, whenever it connected.
+    ///
+    /// If the program's URL has a `namespace=`, use [`open`](Self::open) with that URL, or
+    /// [`revoke`](Self::revoke) will not find its locks.
     pub fn named(name: &str) -> Result<Self> {
         match StoreUrl::parse(&format!("memory://{name}")) {
             Ok(url) if !name.is_empty() && !name.contains("://") && url.location() == name => {

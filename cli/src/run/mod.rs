@@ -6,13 +6,13 @@
 mod forward;
 mod job;
 mod messages;
+mod monitor;
 mod processes;
 mod spawn;
 mod supervisor;
 mod supervisor_main;
 mod terminal;
 mod timing;
-mod watch;
 
 use std::convert::Infallible;
 use std::env;
@@ -23,10 +23,10 @@ use std::time::Duration;
 
 use distlock::{Client, ErrorKind, Hold, Lock, Name};
 
+use self::monitor::Monitor;
 pub(crate) use self::processes::SUPERVISE;
 pub(crate) use self::supervisor_main::supervise;
 use self::timing::Timing;
-use self::watch::Watch;
 use crate::args::RunArgs;
 use crate::exit::{Failure, Outcome, USAGE};
 use crate::store::URL_VARIABLE;
@@ -45,7 +45,7 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
     let names: Vec<&Name> = names.filter(|it| holdings.token(it).is_none()).collect();
     let mut variables = vec![(URL_VARIABLE, url)];
     if names.is_empty() {
-        // The outer run holds every name, and watches over this process.
+        // The outer run holds every name, and monitors this process.
         variables.extend(holdings.variables(&args.lock.names));
         let error = Command::new(&words[0])
             .args(&words[1..])
@@ -66,12 +66,12 @@ pub(crate) async fn run(url: String, args: &RunArgs) -> Outcome {
             variables,
             signal_main_only: args.signal_main_only,
         };
-        Watch::start(job, &guard, timing, wait.into_signals()).await
+        Monitor::start(job, &guard, timing, wait.into_signals()).await
     };
     let (ended, keeps_minimum_hold) = match started.await {
-        Ok(watch) => {
+        Ok(monitor) => {
             let ended = tokio::select! {
-                ended = watch.until_job_ends() => ended,
+                ended = monitor.until_job_ends() => ended,
                 never = notice_eviction(&client, &guard, timing), if timing.is_fixed => match never {},
             };
             let succeeded = ended.as_ref().is_ok_and(job::Ended::succeeded);

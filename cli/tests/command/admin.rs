@@ -124,6 +124,17 @@ fn completions_load_in_bash() {
 }
 
 #[test]
+fn watch_says_that_a_holder_has_released_during_its_minimum_hold() {
+    let shell = Shell::on_sqlite();
+    shell.out("distlock run --at-least 1m --label me a -- true");
+    let _watch = shell.start("distlock watch a >text");
+    let token = &shell.status("a")["holders"][0]["token"];
+    let released = "(released, but kept for its minimum hold)";
+    let line = format!("a is held by me with token {token} {released}\n");
+    shell.await_text("text", &line);
+}
+
+#[test]
 fn watch_prints_each_holder_at_once_for_people_and_scripts() {
     let shell = Shell::on_sqlite();
     let _text = shell.start("distlock watch a >text");

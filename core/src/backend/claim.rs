@@ -59,10 +59,10 @@ impl FromStr for ClaimId {
 
 /// One owner's bid for one lock. Clones are cheap, and are the same claim.
 #[derive(Clone, Debug)]
-pub struct Claim(Arc<Terms>);
+pub struct Claim(Arc<Fields>);
 
 #[derive(Clone, Debug)]
-struct Terms {
+struct Fields {
     id: ClaimId,
     name: Name,
     mode: Mode,
@@ -87,7 +87,7 @@ impl Claim {
     /// to only in its tests.
     pub fn new(name: Name, mode: Mode, lease: Duration, label: Arc<str>) -> Self {
         let id = ClaimId::next();
-        Self(Arc::new(Terms {
+        Self(Arc::new(Fields {
             id,
             name,
             mode,
@@ -150,8 +150,8 @@ impl Claim {
     /// [`is_from_ticket`](Self::is_from_ticket).
     #[must_use]
     pub fn for_ticket(mut self, id: ClaimId) -> Self {
-        let terms = Arc::make_mut(&mut self.0);
-        (terms.id, terms.fixed, terms.from_ticket) = (id, true, true);
+        let fields = Arc::make_mut(&mut self.0);
+        (fields.id, fields.fixed, fields.from_ticket) = (id, true, true);
         self
     }
 

@@ -49,10 +49,11 @@ impl Dialer for Opener {
 }
 
 impl LazyStore {
-    /// Calls nothing yet. Check `url` first, so that a bad one fails at once.
+    /// Does not call `open` yet. Check `url` before this, so that a bad one fails at once. The token
+    /// base is the URL's.
     ///
-    /// `open` has [`DIAL_TIMEOUT`](super::DIAL_TIMEOUT) for each attempt. `limits` are the store's as
-    /// far as the URL tells. Once it is open its own count, but [`Limits::sharded`] must not change.
+    /// `open` has [`DIAL_TIMEOUT`](super::DIAL_TIMEOUT) for each attempt. `limits` apply until the
+    /// store is open, and its own from then on. The two must agree on [`Limits::sharded`].
     pub fn new<S: DistLock, F: Future<Output = Result<S>> + Send + 'static>(
         url: &StoreUrl,
         limits: Limits,

@@ -19,7 +19,7 @@ pub enum Acquired {
     Busy,
 }
 
-/// The terms on which a claim holds.
+/// The token and validity with which a claim holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Grant {

@@ -11,7 +11,7 @@ use super::admission::{Class, no_answer, shed_new_claim};
 use super::claim_state::{Event, Phase};
 use super::claims::Entry;
 use super::local_queue::{LocalQueueRef, WaitPermit};
-use super::options::{Options, Terms};
+use super::options::{CheckedOptions, Options};
 use super::owner::{Owner, OwnerSlot};
 use super::requests::Answer;
 use super::shared::{ClaimRef, Shared};
@@ -42,17 +42,17 @@ pub(super) struct Taken {
 pub(super) struct Acquisition<'a> {
     pub(super) shared: &'a Arc<Shared>,
     pub(super) owner: Option<&'a Owner>,
-    pub(super) terms: Terms,
+    pub(super) options: CheckedOptions,
     pub(super) wait: Wait,
 }
 
 impl Acquisition<'_> {
-    /// `options` are those that the terms were made from.
-    pub(super) async fn take_all(mut self, names: &[Name], options: &Options) -> Result<Outcome> {
+    /// `given` are the options before their check, which is repeated if the store's limits change.
+    pub(super) async fn take_all(mut self, names: &[Name], given: &Options) -> Result<Outcome> {
         let ordered = in_locking_order(names)?;
         if self.shared.claims.limits().provisional {
             let opened = Box::pin(self.open_store(&names[0])).await;
-            self.terms = (opened.and_then(|()| Terms::check(options, self.shared)))
+            self.options = (opened.and_then(|()| CheckedOptions::check(given, self.shared)))
                 .map_err(|error| error.about(&names[0]))?;
         }
         let mut taken = Vec::with_capacity(names.len());
@@ -70,7 +70,12 @@ impl Acquisition<'_> {
                 }
             }
         }
-        if let Some(watchdog) = self.shared.watchdog.as_ref().filter(|_| !self.terms.fixed) {
+        if let Some(watchdog) = self
+            .shared
+            .watchdog
+            .as_ref()
+            .filter(|_| !self.options.fixed)
+        {
             let claim = &taken[0].claim.entry.claim;
             watchdog.connect(claim.name(), claim.lease()).await;
         }
@@ -79,13 +84,17 @@ impl Acquisition<'_> {
         Ok(Outcome::Held(taken))
     }
 
-    /// Waits for a store that is opened on first use, since its limits decide a claim's terms.
+    /// Waits for a store that is opened on first use, since its limits decide what a claim asks for.
     async fn open_store(&self, name: &Name) -> Result<()> {
         let Shared {
             claims, requests, ..
         } = &**self.shared;
         // It is never sent. Through it, a shutdown ends this wait like any other.
-        let unsent = ClaimRef::new(self.shared, self.terms.claim(name, true), self.terms.group)?;
+        let unsent = ClaimRef::new(
+            self.shared,
+            self.options.claim(name, true),
+            self.options.group,
+        )?;
         let until = self.wait.give_up_at(Instant::now(), self.shared.timeout);
         let ping = |_| requests.store.ping(name);
         tokio::select! {
@@ -115,7 +124,7 @@ impl Acquisition<'_> {
                 owner_slot,
             }))
         };
-        let new_claim = || self.terms.claim(name, self.wait != Wait::No);
+        let new_claim = || self.options.claim(name, self.wait != Wait::No);
 
         let mut owner_slot = None;
         if let Some(owner) = self.owner {
@@ -134,7 +143,7 @@ impl Acquisition<'_> {
             owner_slot = Some(slot);
         }
 
-        let claim = ClaimRef::new(self.shared, new_claim(), self.terms.group)?;
+        let claim = ClaimRef::new(self.shared, new_claim(), self.options.group)?;
         let queue = local_queues.get(name);
         let token = tokio::select! {
             biased;
@@ -167,7 +176,7 @@ impl Acquisition<'_> {
             wait_permit.is_none()
         };
         // Those ahead of a reader or a permit may all be getting in, and then so would it.
-        let may_have_room = self.terms.mode.capacity() > 1 && !queue.contact().was_busy;
+        let may_have_room = self.options.mode.capacity() > 1 && !queue.contact().was_busy;
         if is_behind_others && !may_have_room {
             return self
                 .check_store_answers(queue, entry.claim.clone())
@@ -192,7 +201,7 @@ impl Acquisition<'_> {
         };
         // An announced grant has only the time left from the queue. A claim that needs more asks again.
         let trusts_announcement = !starts_fixed_lease
-            && self.terms.max_hold.is_none()
+            && self.options.max_hold.is_none()
             && claim.min_hold().is_zero()
             && claim.lease() == claim.waiting_lease();
 
@@ -292,7 +301,7 @@ impl Acquisition<'_> {
         &self,
         queue: &'q LocalQueueRef<'_>,
     ) -> Result<Option<WaitPermit<'q>>> {
-        let mut place = pin!(queue.wait_permit(self.terms.mode));
+        let mut place = pin!(queue.wait_permit(self.options.mode));
         loop {
             match timeout_at(self.wait.cap(self.give_up_at(queue)), &mut place).await {
                 Ok(place) => return Ok(Some(place)),
@@ -374,7 +383,7 @@ impl Acquisition<'_> {
         let Some(entry) = held.filter(|entry| entry.state().hold_count > 0) else {
             return Ok(None);
         };
-        let (has, wants) = (entry.claim.mode(), self.terms.mode);
+        let (has, wants) = (entry.claim.mode(), self.options.mode);
         if has != Mode::Exclusive && has != wants {
             return Err(Error::invalid(format!(
                 "its owner holds it as {has}, so taking it as {wants} would wait on itself"
@@ -383,14 +392,14 @@ impl Acquisition<'_> {
         ClaimRef::reenter(self.shared, entry)
     }
 
-    /// Names taken before the last were only kept alive. Now they get their own terms.
+    /// Names taken before the last were only kept alive. Now their fixed lease and minimum hold start.
     async fn start_holds(&self, taken: &mut [Taken]) -> Result<()> {
-        let (claims, terms) = (&self.shared.claims, &self.terms);
-        if terms.fixed || !terms.min_hold.is_zero() {
+        let (claims, options) = (&self.shared.claims, &self.options);
+        if options.fixed || !options.min_hold.is_zero() {
             let earlier = taken.iter().rev().skip(1).filter(|one| !one.reentered);
             try_join_all(earlier.map(|one| {
                 claims.apply(&one.claim.entry, Event::LeaseRestarted);
-                self.renew(&one.claim.entry, terms.min_hold)
+                self.renew(&one.claim.entry, options.min_hold)
             }))
             .await?;
         }
@@ -401,7 +410,7 @@ impl Acquisition<'_> {
             claims.apply(
                 &one.claim.entry,
                 Event::HoldStarted {
-                    max_hold: terms.max_hold,
+                    max_hold: options.max_hold,
                 },
             );
             if let Some(mut slot) = one.owner_slot.take() {

@@ -274,6 +274,15 @@ impl ClaimState {
         }
     }
 
+    /// The validity that the store last gave, or the maximum hold if that is less. Zero unless it holds.
+    pub(super) fn full_validity(&self) -> Duration {
+        let Phase::Holding(holding) = self.phase else {
+            return Duration::ZERO;
+        };
+        let max_hold = (holding.max_hold_ends).map(|end| end - holding.granted_at);
+        holding.validity.min(max_hold.unwrap_or(Duration::MAX))
+    }
+
     /// When time alone will next change the state.
     pub(super) fn deadline(&self) -> Option<Instant> {
         match self.phase {

@@ -26,7 +26,7 @@ struct Story {
 }
 
 impl Story {
-    fn new(start: Instant, terms: fn(Claim) -> Claim) -> Self {
+    fn new(start: Instant, configure: fn(Claim) -> Claim) -> Self {
         let claim = Claim::new(
             Name::new("a").unwrap(),
             Mode::Exclusive,
@@ -34,7 +34,7 @@ impl Story {
             "me".into(),
         );
         Self {
-            claim: terms(claim),
+            claim: configure(claim),
             start,
             now: start,
             state: ClaimState::NEW,

@@ -21,7 +21,7 @@ use crate::{ErrorKind, Result};
 const PAUSE: Duration = Duration::from_millis(500);
 
 impl Lock {
-    /// Stands for election: waits for the lock, runs `work` while it leads, and then stands again.
+    /// Takes part in an election: waits for the lock, runs `work` while it leads, and then waits again.
     ///
     /// If the lock is lost, the work is dropped at its next `.await`. Work that returns has
     /// resigned, and the next candidate gets in at once. Outages are waited out, whatever
@@ -49,7 +49,7 @@ impl Lock {
     /// Like [`campaign`](Self::campaign), but also gives `Ok` once `stop` has ended, as on a signal.
     ///
     /// A leader is then told through [`Term::ending`], and keeps the lock until its work returns.
-    /// Work that goes on for a third of the lease more is dropped.
+    /// If the work has not returned within a third of the lease, it is dropped.
     pub async fn campaign_until<F: Future<Output = ()>>(
         self,
         stop: impl Future,
@@ -80,7 +80,7 @@ impl Lock {
     }
 }
 
-/// Serves one term.
+/// Runs the work for one term, and then releases the lock.
 async fn lead<F: Future<Output = ()>>(
     guard: Guard,
     stop: Pin<&mut impl Future<Output = ()>>,
@@ -88,20 +88,21 @@ async fn lead<F: Future<Output = ()>>(
 ) {
     let term = Term {
         hold: guard.hold(),
-        warning: guard.valid_for() / 3,
-        stopping: watch::Sender::new(false),
+        warning: guard.full_validity() / 3,
+        ending: watch::Sender::new(false),
         resigned: watch::Sender::new(false),
     };
     let stopped = async {
         stop.await;
-        term.stopping.send_replace(true);
+        term.ending.send_replace(true);
         sleep(term.warning).await;
     };
     tokio::select! {
         biased;
         () = is_set(&term.resigned) => {}
         () = stopped => {}
-        _ = guard.while_held(work(term.clone())) => {}
+        // In a block, so that work is not even called for a term that is already over.
+        _ = guard.while_held(async { work(term.clone()).await }) => {}
     }
     // The client logs a loss, and finishes a failed release in the background.
     if guard.is_held() {
@@ -113,37 +114,45 @@ async fn is_set(flag: &watch::Sender<bool>) {
     _ = flag.subscribe().wait_for(|&is_set| is_set).await;
 }
 
-/// One leader's time in office, from [`Lock::campaign`]. It derefs to a [`Hold`], whose token is the
-/// number of the term. Clones are cheap, and can go to other tasks.
+/// One period as leader, from [`Lock::campaign`]. It derefs to a [`Hold`], whose token numbers the
+/// term. Clones are cheap, and can go to other tasks.
 #[derive(Clone, Debug)]
 pub struct Term {
     hold: Hold,
     /// How long before its end the work is told.
     warning: Duration,
-    stopping: watch::Sender<bool>,
+    /// Stays set if renewals recover, so that all the work's tasks wind down if one has.
+    ending: watch::Sender<bool>,
     resigned: watch::Sender<bool>,
 }
 
 impl Term {
-    /// Ends when it is time to wind down and return: renewals have been failing, a maximum hold is
-    /// near, or the campaign is [to stop](Lock::campaign_until). Up to a third of the lease is then
-    /// left. A forced release or a shutdown gives no warning. Cancelling this changes nothing.
+    /// Waits until the work should wind down and return.
+    ///
+    /// That is a third of the lease before the lock would be lost, to failing renewals or to a maximum
+    /// hold. It is at once if the campaign is [to stop](Lock::campaign_until), or the term is
+    /// resigned or over. Cancelling this changes nothing.
     pub async fn ending(&self) {
         tokio::select! {
             () = self.hold.expiring(self.warning) => {}
-            () = is_set(&self.stopping) => {}
+            () = is_set(&self.ending) => {}
         }
+        self.ending.send_replace(true);
     }
 
-    /// Whether [`ending`](Self::ending) would end at once.
+    /// Whether the work should [wind down](Self::ending) and return. Once true, always true.
     pub fn is_ending(&self) -> bool {
-        self.hold.valid_for() <= self.warning || *self.stopping.borrow()
+        if self.hold.valid_for() <= self.warning {
+            self.ending.send_replace(true);
+        }
+        *self.ending.borrow()
     }
 
     /// Drops the work at its next `.await`, and hands over to the next candidate. This one then
-    /// stands again, behind the others. Once the term is over, this does nothing.
+    /// campaigns again, behind the others. Once the term is over, this does nothing.
     pub fn resign(&self) {
         self.resigned.send_replace(true);
+        self.ending.send_replace(true);
     }
 }
 

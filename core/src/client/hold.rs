@@ -147,6 +147,12 @@ impl Hold {
             .clone()
     }
 
+    /// How long the lock is valid just after a renewal. A grant that was announced starts with less.
+    pub(super) fn full_validity(&self) -> Duration {
+        let each = self.entries().map(|entry| entry.state().full_validity());
+        each.min().unwrap_or_default()
+    }
+
     /// Runs the work, and drops it if the lock is lost first.
     pub(super) async fn while_held<F: Future>(&self, work: F) -> Result<F::Output> {
         let (mut work, mut lost) = (pin!(work), pin!(self.lost()));

@@ -10,7 +10,7 @@ use tracing::Instrument;
 use super::acquire::{Acquisition, Outcome};
 use super::guard::Guard;
 use super::hold::Hold;
-use super::options::{Options, Terms};
+use super::options::{CheckedOptions, Options};
 use super::owner::Owner;
 use super::shared::Shared;
 use super::telemetry;
@@ -234,17 +234,17 @@ impl Lock {
     /// The guard, or the name that was busy.
     async fn take(self, wait: Wait) -> Result<Result<Guard, Name>> {
         let (names, shared, began) = (self.names?, &self.shared, Instant::now());
-        let terms = Terms::check(&self.options, shared).map_err(|error| {
+        let options = CheckedOptions::check(&self.options, shared).map_err(|error| {
             names
                 .iter()
                 .take(1)
                 .fold(error, |error, name| error.about(name))
         })?;
-        let span = telemetry::acquire_span(&names, terms.mode);
+        let span = telemetry::acquire_span(&names, options.mode);
         let acquisition = Acquisition {
             shared,
             owner: self.owner.as_ref(),
-            terms,
+            options,
             wait,
         };
         let group = self.options.group;

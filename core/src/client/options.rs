@@ -30,7 +30,7 @@ pub(super) struct Options {
 }
 
 /// Checked against each other and against the store's limits.
-pub(super) struct Terms {
+pub(super) struct CheckedOptions {
     pub(super) mode: Mode,
     pub(super) fixed: bool,
     pub(super) max_hold: Option<Duration>,
@@ -41,7 +41,7 @@ pub(super) struct Terms {
     label: Arc<str>,
 }
 
-impl Terms {
+impl CheckedOptions {
     pub(super) fn check(options: &Options, shared: &Shared) -> Result<Self> {
         let (mode, lease) = (options.mode()?, options.lease()?);
         let limits = shared.claims.limits();

@@ -10,8 +10,8 @@ use super::telemetry;
 use crate::Error;
 
 /// A store that is partly down, such as a cluster with a dead node, answers and fails by turns.
-/// After this many outages that each began within `STEADY` of the last, the next ends only once
-/// nothing has failed for `STEADY`.
+/// A recovery is brief if it lasts less than `STEADY`. After this many in a row, an outage is over
+/// only once nothing has failed for `STEADY`.
 const MAX_BRIEF_RECOVERIES: u32 = 2;
 const STEADY: Duration = Duration::from_secs(10);
 

@@ -18,6 +18,9 @@ impl Client {
     /// A new holder is seen within a second. One that comes and goes in less can be missed. A watch
     /// only reads, and all the watches of a client are read together.
     ///
+    /// A holder that releases during its [minimum hold](crate::Lock::at_least) is given again, with a
+    /// [`hold_count`](crate::ClaimStatus::hold_count) of zero.
+    ///
     /// # Follow the leader
     ///
     /// ```
@@ -56,8 +59,8 @@ impl Client {
 pub struct Watch(BoxStream<'static, Result<LockStatus>>);
 
 impl Watch {
-    /// The present state at first, and then the next in which the holders differ. A slow reader
-    /// skips to the latest. Cancelling this loses nothing.
+    /// The first call gives the present state. Each later one waits until the holders have changed.
+    /// A slow reader skips to the latest state. Cancelling this loses nothing.
     ///
     /// An outage gives one [`Unavailable`](ErrorKind::Unavailable) error within 2 s, and the holders
     /// again once it is over. After any other error, or the client's
@@ -117,7 +120,7 @@ impl Reader {
         while !shared.claims.is_closed() {
             let states = (self.states)
                 .get_or_insert_with(|| watch_poller.subscribe(shared, self.name.clone()));
-            // What a task left unread when it ended can be of any age.
+            // If the poller has ended, the state that it left may be old: subscribe afresh.
             if states.has_changed().is_ok() && states.changed().await.is_ok() {
                 return states.borrow_and_update().clone();
             }

@@ -16,10 +16,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::admission::{Class, no_answer};
 use super::shared::Shared;
 use crate::backend::Claim;
-use crate::{ErrorKind, LockStatus, Name, Result};
+use crate::{ClaimStatus, ErrorKind, LockStatus, Name, Result, Token};
 
-/// Few watches are read more often than many. The longest interval leaves the read half of the
-/// second within which a new holder must be seen.
+/// The interval grows with the number of watches. A new holder must be seen within a second, and
+/// the longest interval leaves half of that for the read.
 const INTERVAL_PER_WATCH: Duration = Duration::from_micros(500);
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,12 +38,16 @@ type Subscriber = watch::Sender<Latest>;
 pub(super) fn is_same(old: &Latest, new: &Result<LockStatus>) -> bool {
     match (old, new) {
         (Some(Ok(old)), Ok(new)) => {
-            let (old, new) = (old.holders.iter(), new.holders.iter());
-            (old.map(|it| (&it.id, it.token))).eq(new.map(|it| (&it.id, it.token)))
+            (old.holders.iter().map(what_counts)).eq(new.holders.iter().map(what_counts))
         }
         (Some(Err(old)), Err(new)) => old.kind() == new.kind(),
         _ => false,
     }
+}
+
+/// A holder that has released and stays for its minimum hold no longer leads, so that is a change.
+fn what_counts(holder: &ClaimStatus) -> (&str, Option<Token>, bool) {
+    (&holder.id, holder.token, holder.hold_count == 0)
 }
 
 /// The handle of the task, which runs only while there are subscriptions.
@@ -78,7 +82,7 @@ async fn poll(shared: Arc<Shared>, mut new: mpsc::UnboundedReceiver<(Name, Subsc
             () = sleep_until(next_poll) => {
                 due.extend(idle.drain(..).filter(|(_, subscriber)| !subscriber.is_closed()));
                 if due.is_empty() && reads.is_empty() {
-                    return;
+                    break;
                 }
                 let interval = INTERVAL_PER_WATCH.mul_f64(due.len() as f64);
                 next_poll = Instant::now() + interval.clamp(MIN_INTERVAL, MAX_INTERVAL);
@@ -87,6 +91,9 @@ async fn poll(shared: Arc<Shared>, mut new: mpsc::UnboundedReceiver<(Name, Subsc
         let batches = in_batches(&shared, std::mem::take(&mut due));
         reads.extend(batches.map(|batch| batch.read(&shared)));
     }
+    // Merely dropping the channel can strand a subscription that is being sent, and its watch would hang.
+    new.close();
+    while new.recv().await.is_some() {}
 }
 
 fn in_batches(shared: &Shared, due: Vec<(Name, Subscriber)>) -> impl Iterator<Item = Batch> {

@@ -188,7 +188,7 @@ async fn wrong_credentials_and_bad_input_end_a_campaign() -> Result<()> {
 #[tokio::test(start_paused = true)]
 async fn a_stop_lets_the_leader_wind_down_for_a_third_of_the_lease() -> Result<()> {
     let client = Client::new(MemoryStore::new())?;
-    for (needs, gets) in [(2, 2), (60, 9)] {
+    for (needs, gets) in [(2, 2), (60, 10)] {
         let began = Instant::now();
         let work = |term: crate::Term| async move {
             term.ending().await;
@@ -220,5 +220,78 @@ async fn work_that_returns_at_once_is_paced() -> Result<()> {
     let lock = client.lock("x");
     lock.campaign_until(sleep(10 * SECOND), count).await?;
     assert!((20..=41).contains(&terms), "{terms} terms");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_successor_gets_as_long_to_wind_down_as_the_first_leader() -> Result<()> {
+    let client = Client::new(MemoryStore::new())?;
+    let first = client.lock("x").acquire().await?;
+    // By then the successor's place in the queue has used up a quarter of its lease.
+    let hand_over = async {
+        sleep(8 * SECOND).await;
+        first.release().await
+    };
+    let (lock, began) = (client.lock("x"), Instant::now());
+    let campaign = lock.campaign_until(sleep(20 * SECOND), |_| pending());
+    tokio::try_join!(campaign, hand_over)?;
+    assert_eq!(began.elapsed().as_secs(), 30);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_maximum_hold_does_not_begin_with_its_warning() -> Result<()> {
+    let lock = Client::new(MemoryStore::new())?.lock("x");
+    let mut warned = Vec::new();
+    let work = |term: crate::Term| {
+        warned.push(term.is_ending());
+        pending()
+    };
+    let short = lock.at_most(SECOND / 5);
+    short.campaign_until(sleep(SECOND / 10), work).await?;
+    assert_eq!(warned, [false]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_term_that_is_ending_stays_so_when_renewals_recover() -> Result<()> {
+    let (store, client) = Faulty::with_client()?;
+    let (store, seen) = (&store, &Mutex::new(Vec::new()));
+    let work = |term: crate::Term| async move {
+        store.fail(ErrorKind::Unavailable);
+        term.ending().await;
+        store.fail(None);
+        sleep(15 * SECOND).await;
+        seen.lock().push((term.is_held(), term.is_ending()));
+        pending().await
+    };
+    let (lock, stop) = (client.lock("x"), sleep(36 * SECOND));
+    lock.campaign_until(stop, work).await?;
+    assert_eq!(*seen.lock(), [(true, true)]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resigned_term_is_ending_at_once() -> Result<()> {
+    let (lock, mut seen) = (Client::new(MemoryStore::new())?.lock("x"), Vec::new());
+    let work = |term: crate::Term| {
+        term.resign();
+        seen.push(term.is_ending());
+        pending()
+    };
+    lock.campaign_until(sleep(SECOND / 10), work).await?;
+    assert_eq!(seen, [true]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_sees_a_release_that_leaves_a_minimum_hold() -> Result<()> {
+    let client = Client::new(MemoryStore::new())?;
+    let guard = client.lock("x").at_least(60 * SECOND).acquire().await?;
+    let mut watch = client.watch("x");
+    assert_eq!(next(&mut watch).await, Some(Ok(1)));
+    guard.release().await?;
+    let state = timeout(SECOND, watch.next()).await.expect("a change");
+    assert_eq!(state.expect("a state")?.holders[0].hold_count, 0);
     Ok(())
 }

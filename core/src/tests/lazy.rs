@@ -40,7 +40,7 @@ fn lazy(store: &TestStore) -> Result<(Client, Arc<AtomicU32>)> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn waiters_get_their_locks_once_the_store_is_up_and_on_its_terms() -> Result<()> {
+async fn waiters_get_their_locks_once_the_store_is_up_and_within_its_limits() -> Result<()> {
     let store = TestStore::new();
     store.set_available(false);
     let (client, opened) = lazy(&store)?;

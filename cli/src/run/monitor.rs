@@ -21,7 +21,7 @@ const LOOK_FOR_LEFTOVERS_EVERY: Duration = Duration::from_millis(25);
 const MOMENT: Duration = Duration::from_secs(1);
 const MOST_LEFTOVERS_NAMED: usize = 5;
 
-pub(super) struct Watch<'a> {
+pub(super) struct Monitor<'a> {
     hold: &'a Hold,
     timing: Timing,
     job: Job,
@@ -32,7 +32,7 @@ pub(super) struct Watch<'a> {
     out_of_time: bool,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> Monitor<'a> {
     /// An error means that the job did not start.
     pub(super) async fn start(
         spec: Spec,
