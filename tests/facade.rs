@@ -19,7 +19,7 @@ async fn a_named_memory_store_is_shared_and_a_plain_one_is_not() -> Result<()> {
 #[tokio::test]
 async fn an_unknown_scheme_is_invalid() {
     for url in [
-        "postgres://me:secret@localhost",
+        "mongodb://me:secret@127.0.0.1:1",
         "memory+cluster://",
         "redis+ring://me:secret@127.0.0.1:1",
     ] {

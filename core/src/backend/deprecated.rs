@@ -50,7 +50,6 @@ impl Waiters {
 }
 
 /// A shared connection, opened on first use by one caller at a time.
-#[doc(hidden)]
 #[deprecated = "use ManagedConnection"]
 pub struct Redial<T>(Mutex<Arc<OnceCell<Arc<T>>>>);
 
