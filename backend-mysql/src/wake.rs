@@ -23,10 +23,6 @@ use crate::read::{Extent, HEAD, Reads, View, select_turns_ahead};
 const LISTEN_FOR: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
-/// Only so many waiters at the front of a queue open a connection to listen on. The rest would
-/// fill the server long before they need one.
-const WAITERS_THAT_DIAL: usize = 8;
-
 /// One client's waiters, and the connections that listen for them. Clones share them.
 #[derive(Clone)]
 pub(crate) struct Waker {
@@ -82,10 +78,8 @@ impl Waker {
         if (main.current()).is_some_and(|it| it.named_locks.lock().holds(id)) {
             return;
         }
-        let mut front = view.queue.split().1.iter().take(WAITERS_THAT_DIAL);
         let mut listeners = self.listeners.lock();
         if listeners.listening_for.len() == self.max_listeners
-            || (listeners.idle.is_empty() && !front.any(|claim| claim.id == waiter))
             || !listeners.listening_for.insert(id)
         {
             return;

@@ -141,7 +141,7 @@ async fn only_the_first_waiters_open_a_second_connection(
     _: Arc<Testbed>,
 ) -> Result<()> {
     let store = cx.store().await?;
-    for _holder_and_waiters in 0..8 {
+    for _holder_and_waiters in 0..23 {
         store.acquire(&claim("x", Mode::Exclusive)?).await?;
     }
     let mut waiting = Vec::new();
