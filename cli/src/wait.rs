@@ -17,6 +17,8 @@ use crate::signals::Signals;
 use crate::text::say;
 
 const RECONNECT_PAUSE_MILLIS: Range<u64> = 250..750;
+/// Longer, since a crowd is trying, and those that did connect keep the lock busy meanwhile.
+const FULL_SERVER_PAUSE_MILLIS: Range<u64> = 2000..5000;
 /// A server that stays full for so long may need an operator.
 const REPORT_FULL_AFTER: Duration = Duration::from_secs(60);
 /// A full server can also be too busy to say so.
@@ -210,7 +212,7 @@ async fn connect_within(
     loop {
         match distlock::connect(url).await {
             Err(error) if error.kind() == ErrorKind::Unavailable && began.elapsed() < wait => {
-                _ = timeout(wait.saturating_sub(began.elapsed()), pause()).await;
+                _ = timeout(wait.saturating_sub(began.elapsed()), pause(&error)).await;
                 left = wait.saturating_sub(began.elapsed());
             }
             connected => return Ok((connected?, Some(left))),
@@ -238,13 +240,17 @@ async fn wait_for_room<T, F: Future<Output = distlock::Result<T>>>(
         if report_at.take_if(|at| *at <= Instant::now()).is_some() {
             say(&format!("still waiting: {error}"));
         }
-        pause().await;
+        pause(&error).await;
     }
 }
 
 /// Of random length, so that commands that started together do not retry together.
-async fn pause() {
-    sleep(Duration::from_millis(fastrand::u64(RECONNECT_PAUSE_MILLIS))).await;
+async fn pause(after: &distlock::Error) {
+    let millis = match after.is_server_full() {
+        true => FULL_SERVER_PAUSE_MILLIS,
+        false => RECONNECT_PAUSE_MILLIS,
+    };
+    sleep(Duration::from_millis(fastrand::u64(millis))).await;
 }
 
 async fn announce_holders(client: &Client, names: &[&Name]) -> Infallible {
