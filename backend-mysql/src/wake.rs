@@ -23,6 +23,11 @@ use crate::read::{Extent, HEAD, Reads, View, select_turns_ahead};
 const LISTEN_FOR: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
+/// A client's first wait, which is a command's only one, opens a connection to listen on only this
+/// near the front. Later waits do not hold back: a busy queue would bring them to the front
+/// between two polls, and every round would wait for a poll.
+const WAITERS_THAT_DIAL: usize = 8;
+
 /// One client's waiters, and the connections that listen for them. Clones share them.
 #[derive(Clone)]
 pub(crate) struct Waker {
@@ -37,6 +42,7 @@ pub(crate) struct Waker {
 
 #[derive(Default)]
 struct Listeners {
+    first_waiter: Option<ClaimId>,
     listening_for: HashSet<ClaimId>,
     idle: Vec<(Instant, ManagedConnection<MySqlDialer>)>,
 }
@@ -78,8 +84,11 @@ impl Waker {
         if (main.current()).is_some_and(|it| it.named_locks.lock().holds(id)) {
             return;
         }
+        let mut front = view.queue.split().1.iter().take(WAITERS_THAT_DIAL);
         let mut listeners = self.listeners.lock();
+        let is_first_wait = *listeners.first_waiter.get_or_insert(waiter) == waiter;
         if listeners.listening_for.len() == self.max_listeners
+            || (is_first_wait && !front.any(|claim| claim.id == waiter))
             || !listeners.listening_for.insert(id)
         {
             return;

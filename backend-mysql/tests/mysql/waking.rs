@@ -141,7 +141,7 @@ async fn only_the_first_waiters_open_a_second_connection(
     _: Arc<Testbed>,
 ) -> Result<()> {
     let store = cx.store().await?;
-    for _holder_and_waiters in 0..23 {
+    for _holder_and_waiters in 0..8 {
         store.acquire(&claim("x", Mode::Exclusive)?).await?;
     }
     let mut waiting = Vec::new();
@@ -153,5 +153,10 @@ async fn only_the_first_waiters_open_a_second_connection(
         assert_eq!(link.proxy.traffic().connections, expected);
         waiting.push((link, waiter, place));
     }
+    // A client that waits again listens from further back.
+    let (link, waiter, _) = &waiting[1];
+    let _place = waiter.acquire(&claim("x", Mode::Exclusive)?).await?;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert_eq!(link.proxy.traffic().connections, 2);
     Ok(())
 }
