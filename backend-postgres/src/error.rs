@@ -59,7 +59,9 @@ fn from_server(code: &str, text: &str) -> Error {
     let login_refused = || Error::denied("it refused the login; check the user and the password");
     let no_database = || Error::invalid("create the database, or correct its name in the URL");
     match code {
-        TOO_MANY_CONNECTIONS if says("for role") => full("the account's CONNECTION LIMIT"),
+        TOO_MANY_CONNECTIONS if says("connections for role") => {
+            full("the account's CONNECTION LIMIT")
+        }
         TOO_MANY_CONNECTIONS if says("for database") => full("the database's CONNECTION LIMIT"),
         TOO_MANY_CONNECTIONS => full("max_connections"),
         WRONG_PASSWORD => login_refused(),

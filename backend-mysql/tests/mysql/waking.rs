@@ -154,6 +154,7 @@ async fn only_the_first_waiters_open_a_second_connection(
         waiting.push((link, waiter, place));
     }
     // A client that waits again listens from further back.
+    store.acquire(&claim("x", Mode::Exclusive)?).await?;
     let (link, waiter, _) = &waiting[1];
     let _place = waiter.acquire(&claim("x", Mode::Exclusive)?).await?;
     tokio::time::sleep(Duration::from_millis(500)).await;
