@@ -302,7 +302,17 @@ pub(crate) async fn certificates_for_a_name_are_replaced_under_a_holder(
 
     fs::write(folder.path().join("key"), old_key)?;
     assert!(fails_as(ErrorKind::Invalid, cx.open(&url).await).contains("tls_key"));
-    user.exec(&["CONFIG", "SET", "tls-port", "0"]).await
+    user.exec(&["CONFIG", "SET", "tls-port", "0"]).await?;
+    // A node drops its link to a peer whose ports change, and the next case's messages with it.
+    for server in user.servers.iter().filter(|_| is_cluster) {
+        until("the nodes are linked again", 2 * SOON, async || {
+            let shards = server.run::<redis::Value>(&["CLUSTER", "SHARDS"]).await?;
+            let nodes = server.run::<String>(&["CLUSTER", "NODES"]).await?;
+            Ok(!format!("{shards:?}").contains("tls-port") && !nodes.contains("disconnected"))
+        })
+        .await?;
+    }
+    Ok(())
 }
 
 /// Has the client's folder and the servers use one certificate of a new authority.
