@@ -56,7 +56,7 @@ impl Guard {
 
     /// Releases the lock, and waits until the store has done so.
     ///
-    /// The error is [`Lost`](ErrorKind::Lost) if the lock was lost before this call, so that the
+    /// The error is [`Lost`](crate::ErrorKind::Lost) if the lock was lost before this call, so that the
     /// work may have overlapped another holder's. If the store cannot be reached, or this is
     /// cancelled, the release goes on in the background.
     ///
