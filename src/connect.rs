@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use distlock_core::backend::StoreUrl;
+use distlock_core::backend::{LazyStore, StoreUrl, check_marker};
+use distlock_core::moving::{MoveUrl, TwoStores};
 use distlock_core::testing::TestStore;
-use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Name, Result};
+use distlock_core::{Client, Credentials, DistLock, Error, MemoryStore, Result};
+use futures_util::future::try_join;
 
 /// Connects to the store that a URL names, and makes a client with the default settings.
 ///
 /// The scheme picks the store, whose feature must be enabled. A server that cannot be reached or
-/// refuses the login is reported here. Cancelling this leaves nothing behind.
+/// refuses the login is reported here, and so is a URL that a finished [move](crate::moving) has
+/// outdated. Cancelling this leaves nothing behind.
 pub async fn connect(url: impl AsRef<str>) -> Result<Client> {
     Client::builder(open(url).await?).build()
 }
@@ -112,27 +115,99 @@ where
     open_url_lazily(StoreUrl::parse(url.as_ref())?.with_credentials(callback))
 }
 
-fn open_url_lazily(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
-    match feature_for(url.scheme())? {
-        "memory" => open_memory(&url),
-        #[cfg(feature = "redis")]
-        "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect_lazy(&url)?)),
-        #[cfg(feature = "mysql")]
-        "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect_lazy(&url)?)),
-        #[cfg(feature = "postgres")]
-        "postgres" => Ok(Arc::new(distlock_postgres::PostgresStore::connect_lazy(
-            &url,
-        )?)),
-        #[cfg(feature = "etcd")]
-        "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect_lazy(&url)?)),
-        #[cfg(feature = "sqlite")]
-        "sqlite" => Ok(Arc::new(distlock_sqlite::SqliteStore::connect_lazy(&url)?)),
-        #[cfg(feature = "zookeeper")]
-        "zookeeper" => Ok(Arc::new(distlock_zookeeper::ZooKeeperStore::connect_lazy(
-            &url,
-        )?)),
-        feature => Err(missing(feature, &url)),
+async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
+    if url.scheme() == MoveUrl::SCHEME {
+        let [old, new] = open_both(&MoveUrl::from_url(&url)?).await?;
+        return Ok(Arc::new(TwoStores::open(old, new).await?));
     }
+    let store = open_one(&url).await?;
+    check_marker(&store).await?;
+    Ok(store)
+}
+
+fn open_url_lazily(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
+    if url.scheme() != MoveUrl::SCHEME {
+        return open_one_lazily(&url, LazyStore::checking_marker);
+    }
+    let (limits, both) = (open_lazy_unchecked(&url)?.limits(), url.clone());
+    let open = move || open_url(both.clone());
+    Ok(Arc::new(LazyStore::new(&url, limits, open)))
+}
+
+/// Like [`open`], but admits a URL that a finished move has outdated.
+///
+/// It is for tools that only look at a store, and for pairing stores with [`TwoStores::open`].
+/// Locks that are taken through it may exclude nobody.
+pub async fn open_unchecked(url: &StoreUrl) -> Result<Arc<dyn DistLock>> {
+    if url.scheme() != MoveUrl::SCHEME {
+        return open_one(url).await;
+    }
+    let [old, new] = open_both(&MoveUrl::from_url(url)?).await?;
+    Ok(Arc::new(TwoStores::new(old, new)))
+}
+
+/// Like [`open_unchecked`], but connects only on first use.
+pub fn open_lazy_unchecked(url: &StoreUrl) -> Result<Arc<dyn DistLock>> {
+    let open = |url| open_one_lazily(url, |store| store);
+    if url.scheme() != MoveUrl::SCHEME {
+        return open(url);
+    }
+    let [old, new] = MoveUrl::from_url(url)?.stores()?;
+    Ok(Arc::new(TwoStores::new(open(&old)?, open(&new)?)))
+}
+
+pub(crate) async fn open_both(url: &MoveUrl) -> Result<[Arc<dyn DistLock>; 2]> {
+    let [old, new] = url.stores()?;
+    // Boxed, so that the future of every `connect` is not twice as large.
+    let (old, new) = Box::pin(try_join(open_one(&old), open_one(&new))).await?;
+    Ok([old, new])
+}
+
+async fn open_one(url: &StoreUrl) -> Result<Arc<dyn DistLock>> {
+    match feature_for(url.scheme())? {
+        "memory" => open_memory(url),
+        #[cfg(feature = "redis")]
+        "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(url).await?)),
+        #[cfg(feature = "mysql")]
+        "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect(url).await?)),
+        #[cfg(feature = "postgres")]
+        "postgres" => Ok(Arc::new(
+            distlock_postgres::PostgresStore::connect(url).await?,
+        )),
+        #[cfg(feature = "etcd")]
+        "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(url).await?)),
+        #[cfg(feature = "sqlite")]
+        "sqlite" => Ok(Arc::new(distlock_sqlite::SqliteStore::connect(url).await?)),
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => Ok(Arc::new(
+            distlock_zookeeper::ZooKeeperStore::connect(url).await?,
+        )),
+        feature => Err(missing(feature, url)),
+    }
+}
+
+/// `adjust` is applied to every store but the one in memory, which is open at once.
+fn open_one_lazily(
+    url: &StoreUrl,
+    adjust: fn(LazyStore) -> LazyStore,
+) -> Result<Arc<dyn DistLock>> {
+    let store: Result<LazyStore> = match feature_for(url.scheme())? {
+        "memory" => return open_memory(url),
+        #[cfg(feature = "redis")]
+        "redis" => distlock_redis::RedisStore::connect_lazy(url),
+        #[cfg(feature = "mysql")]
+        "mysql" => distlock_mysql::MySqlStore::connect_lazy(url),
+        #[cfg(feature = "postgres")]
+        "postgres" => distlock_postgres::PostgresStore::connect_lazy(url),
+        #[cfg(feature = "etcd")]
+        "etcd" => distlock_etcd::EtcdStore::connect_lazy(url),
+        #[cfg(feature = "sqlite")]
+        "sqlite" => distlock_sqlite::SqliteStore::connect_lazy(url),
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => distlock_zookeeper::ZooKeeperStore::connect_lazy(url),
+        feature => Err(missing(feature, url)),
+    };
+    Ok(Arc::new(adjust(store?)))
 }
 
 /// A test can find a named store, to give it faults.
@@ -141,34 +216,6 @@ fn open_memory(url: &StoreUrl) -> Result<Arc<dyn DistLock>> {
         "" => Arc::new(MemoryStore::open(url)?),
         _ => Arc::new(TestStore::open(url)?),
     })
-}
-
-async fn open_url(url: StoreUrl) -> Result<Arc<dyn DistLock>> {
-    match feature_for(url.scheme())? {
-        "memory" => {
-            // Like any other, a store that a test has made unavailable fails here.
-            let store = open_memory(&url)?;
-            store.ping(&Name::new("connect")?).await?;
-            Ok(store)
-        }
-        #[cfg(feature = "redis")]
-        "redis" => Ok(Arc::new(distlock_redis::RedisStore::connect(&url).await?)),
-        #[cfg(feature = "mysql")]
-        "mysql" => Ok(Arc::new(distlock_mysql::MySqlStore::connect(&url).await?)),
-        #[cfg(feature = "postgres")]
-        "postgres" => Ok(Arc::new(
-            distlock_postgres::PostgresStore::connect(&url).await?,
-        )),
-        #[cfg(feature = "etcd")]
-        "etcd" => Ok(Arc::new(distlock_etcd::EtcdStore::connect(&url).await?)),
-        #[cfg(feature = "sqlite")]
-        "sqlite" => Ok(Arc::new(distlock_sqlite::SqliteStore::connect(&url).await?)),
-        #[cfg(feature = "zookeeper")]
-        "zookeeper" => Ok(Arc::new(
-            distlock_zookeeper::ZooKeeperStore::connect(&url).await?,
-        )),
-        feature => Err(missing(feature, &url)),
-    }
 }
 
 fn missing(feature: &str, url: &StoreUrl) -> Error {

@@ -43,6 +43,7 @@
 #[cfg(feature = "blocking")]
 pub mod blocking;
 mod connect;
+pub mod moving;
 
 pub use distlock_core::*;
 #[cfg(feature = "postgres")]
@@ -59,6 +60,7 @@ pub use crate::connect::{
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/elections.md")]
 #[doc = include_str!("../docs/credentials.md")]
+#[doc = include_str!("../docs/moving.md")]
 #[doc = include_str!("../docs/from-redisson.md")]
 #[doc = include_str!("../docs/writing-a-backend.md")]
 struct Manual;

@@ -153,7 +153,7 @@ async fn has_leased_key(connection: &Connection, prefix: Vec<u8>) -> Result<bool
     Ok(!succeeds(connection, &Txn::new().when([none_has])).await?)
 }
 
-async fn succeeds(connection: &Connection, txn: &Txn) -> Result<bool> {
+pub(crate) async fn succeeds(connection: &Connection, txn: &Txn) -> Result<bool> {
     let client = &connection.client;
     let response = client.call(|etcd| async move { etcd.kv_client().txn(txn.clone()).await });
     Ok(response.await?.succeeded())

@@ -34,6 +34,11 @@ impl Layout {
         &self.root
     }
 
+    /// The key of a move's marker. No name is stored with a bare `%`.
+    pub(crate) fn marker(&self) -> String {
+        format!("{}%marker", self.root)
+    }
+
     /// What the keys of all locks whose names start with `text` start with.
     pub(crate) fn names_from(&self, text: &str) -> Vec<u8> {
         [self.root.as_bytes(), escape(text).as_bytes()].concat()

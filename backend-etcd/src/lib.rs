@@ -12,6 +12,7 @@ mod inspect;
 mod layout;
 mod lease;
 mod login;
+mod marker;
 mod options;
 mod queue;
 mod store;

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use distlock_core::backend::{
-    Acquired, Claim, LazyStore, Login, ManagedConnection, Page, Priority, Release, Released,
-    Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, LazyStore, Login, ManagedConnection, Marker, Page, Priority, Release,
+    Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, ErrorKind, Limits, LockStatus, Name, Result};
 use etcd_client::{ConnectOptions, TxnOp, TxnOpResponse};
@@ -24,7 +24,7 @@ use crate::options::Options;
 use crate::suffixes::{Found, Suffixes};
 use crate::txn::ClaimKey;
 use crate::wake::WatchedLocks;
-use crate::{channel, inspect, ticket, warnings, watch};
+use crate::{channel, inspect, marker, ticket, warnings, watch};
 
 /// The lease of most claims. One is granted on connecting, so that the first claim need not wait.
 const USUAL_LEASE: Duration = Duration::from_secs(30);
@@ -343,6 +343,23 @@ impl DistLock for EtcdStore {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         self.exchange(|connection| async move { warnings::warnings(&connection).await })
+            .await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        self.exchange(|connection| async move { marker::read(&connection, &self.layout).await })
+            .await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        self.exchange(
+            |connection| async move { marker::add(&connection, &self.layout, marker).await },
+        )
+        .await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        self.exchange(|connection| async move { marker::remove(&connection, &self.layout).await })
             .await
     }
 }

@@ -72,6 +72,7 @@ pub(crate) enum Step {
         row: (Name, ClaimId),
         sql: String,
     },
+    /// A statement of its own, after the batch's transaction.
     Select(String),
     /// A select that only sets the pace of a poll, so that even a replica's answer does no harm.
     Estimate(String),

@@ -63,8 +63,12 @@ impl Namespace {
         Self(namespace.unwrap_or_default().into())
     }
 
+    pub(crate) fn literal(&self) -> Hex<&str> {
+        Hex(&self.0)
+    }
+
     pub(crate) fn all(&self) -> String {
-        format!("namespace = {}", Hex(&*self.0))
+        format!("namespace = {}", self.literal())
     }
 
     pub(crate) fn lock(&self, name: &Name) -> String {
@@ -137,7 +141,7 @@ impl Namespace {
         format!(
             "{},{},'{}',(SELECT last_token - {below_last_token} FROM distlock_tokens \
              WHERE counter = {}),{},1,{},{NOW},{}",
-            Hex(&*self.0),
+            self.literal(),
             Hex(claim.name().as_str()),
             claim.id(),
             self.counter(claim.name()),

@@ -15,6 +15,7 @@ mod connection;
 mod error;
 mod inspect;
 mod layout;
+mod marker;
 mod named_locks;
 mod options;
 mod read;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, LazyStore, Login, ManagedConnection, Page, Poller, Release,
-    Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, ClaimId, Grant, LazyStore, Login, ManagedConnection, Marker, Page, Poller,
+    Release, Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
@@ -19,7 +19,7 @@ use crate::layout::{Namespace, RowKey};
 use crate::options::Options;
 use crate::read::{Extent, View};
 use crate::wake::Waker;
-use crate::{inspect, warnings};
+use crate::{inspect, marker, warnings};
 
 /// How many expired rows one request deletes, to keep its statement small.
 const MAX_EXPIRED: usize = 500;
@@ -276,6 +276,18 @@ impl DistLock for MySqlStore {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         warnings::warnings(&self.batches).await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        marker::read(&self.batches).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        marker::add(&self.batches, marker).await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        marker::remove(&self.batches).await
     }
 }
 

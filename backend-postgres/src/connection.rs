@@ -31,7 +31,7 @@ const DESCRIBE_SESSION: &str = "SELECT pg_is_in_recovery(), \
 
 const READ_VERSION: &str = "SELECT max(version) FROM distlock_layout";
 const FIND_OTHER_OBJECTS: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc \
-    FROM distlock_claims, distlock_tokens LIMIT 0";
+    FROM distlock_claims, distlock_tokens, distlock_markers LIMIT 0";
 
 /// `IF NOT EXISTS` fails if two sessions race. The key is `distlock` in ASCII.
 const ONE_CREATOR_AT_A_TIME: &str = "SET LOCAL lock_timeout = '4s'; \

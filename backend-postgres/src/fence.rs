@@ -1,6 +1,7 @@
 //! Ties a lock to the application's own transaction.
 
 use distlock_core::backend::sql::comma_separated;
+use distlock_core::moving::TwoStores;
 use distlock_core::{Error, ErrorKind, Hold, Result};
 use sqlx::{AssertSqlSafe, Executor, Postgres, Transaction};
 
@@ -35,7 +36,17 @@ const IDLE_TIMEOUT: &str = "idle_in_transaction_session_timeout";
 /// # Ok(()) }
 /// ```
 pub async fn fence(transaction: &mut Transaction<'_, Postgres>, hold: &Hold) -> Result<()> {
-    let identity = hold.store_identity().filter(|it| it.kind() == KIND);
+    let identity = hold.store_identity();
+    if identity
+        .as_ref()
+        .is_some_and(|it| it.kind() == TwoStores::KIND)
+    {
+        return Err(Error::unsupported(
+            "during a move, a fence would keep a successor out of one store only; have the table \
+             check the lock's token, or move with a stop",
+        ));
+    }
+    let identity = identity.filter(|it| it.kind() == KIND);
     let Some(schema) = identity.as_ref().and_then(|it| it.schema()) else {
         return Err(Error::invalid(
             "only a lock that is held in PostgreSQL can fence a transaction; for other stores, \

@@ -19,6 +19,7 @@ mod error;
 mod fence;
 mod inspect;
 mod layout;
+mod marker;
 mod options;
 mod store;
 mod wake;

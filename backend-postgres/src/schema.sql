@@ -25,6 +25,12 @@ CREATE TABLE IF NOT EXISTS distlock_tokens (
     last_token bigint  NOT NULL
 ) WITH (fillfactor = 50);
 
+-- One row for each namespace that has finished a move to or from this database.
+CREATE TABLE IF NOT EXISTS distlock_markers (
+    namespace bytea PRIMARY KEY,
+    marker    text  NOT NULL
+);
+
 CREATE TABLE IF NOT EXISTS distlock_layout (
     version integer PRIMARY KEY
 );

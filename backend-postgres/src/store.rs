@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Grant, LazyStore, Login, ManagedConnection, Page, Place, Poller, Release,
-    Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, Grant, LazyStore, Login, ManagedConnection, Marker, Page, Place, Poller,
+    Release, Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result};
 use futures_util::FutureExt;
@@ -19,7 +19,7 @@ use crate::error::not_understood;
 use crate::layout::{Namespace, Outcome, Schema, Write};
 use crate::options::Options;
 use crate::wake::Waker;
-use crate::{inspect, warnings};
+use crate::{inspect, marker, warnings};
 
 pub(crate) const KIND: &str = "PostgreSQL";
 
@@ -201,6 +201,18 @@ impl DistLock for PostgresStore {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         warnings::warnings(&self.batches).await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        marker::read(&self.batches).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        marker::add(&self.batches, marker).await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        marker::remove(&self.batches).await
     }
 }
 

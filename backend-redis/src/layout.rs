@@ -17,6 +17,8 @@ const HELPER_PREFIX_BYTES: usize = 7;
 /// A cluster's hash slot.
 pub(crate) type Slot = u16;
 
+pub(crate) const MARKER_SLOT: Slot = 0;
+
 /// Where one namespace keeps its locks.
 #[derive(Debug)]
 pub(crate) struct Layout {
@@ -50,6 +52,11 @@ impl Layout {
     /// The key of the last token. It is the helper key of the empty name, which no lock has.
     pub(crate) fn counter(&self, slot: Slot) -> String {
         self.helper_key(slot, "")
+    }
+
+    /// The key of a move's marker. It is the helper key of a name that no lock can have.
+    pub(crate) fn marker(&self) -> String {
+        self.helper_key(MARKER_SLOT, "\x02marker")
     }
 
     /// A client's channel is this, followed by the id of its listener.

@@ -11,6 +11,7 @@ mod discovery;
 mod error;
 mod inspect;
 mod layout;
+mod marker;
 mod options;
 mod routes;
 mod script;

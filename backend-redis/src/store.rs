@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, Grant, LazyStore, Page, Place, Release, Released, Renewal, Renewed, Scope,
-    StoreIdentity, StoreUrl, Wake, async_trait,
+    Acquired, Claim, Grant, LazyStore, Marker, Page, Place, Release, Released, Renewal, Renewed,
+    Scope, StoreIdentity, StoreUrl, Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
@@ -18,7 +18,7 @@ use crate::error::from_driver;
 use crate::options::Options;
 use crate::script::{Request, Verb};
 use crate::servers::{Servers, Traffic};
-use crate::{cluster, inspect, layout, warnings};
+use crate::{cluster, inspect, layout, marker, warnings};
 
 /// Locks on Redis or Valkey. Clones share their connections.
 ///
@@ -211,6 +211,18 @@ impl DistLock for RedisStore {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         warnings::collect(&self.servers).await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        marker::read(&self.servers).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        marker::add(&self.servers, marker).await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        marker::remove(&self.servers).await
     }
 }
 

@@ -9,6 +9,7 @@ mod connection;
 mod error;
 mod files;
 mod layout;
+mod marker;
 mod options;
 mod store;
 mod wake;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, LazyStore, Page, Poller, Release, Released, Renewal, Renewed, Scope,
+    Acquired, Claim, LazyStore, Marker, Page, Poller, Release, Released, Renewal, Renewed, Scope,
     StoreIdentity, StoreUrl, Waiters, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
@@ -17,7 +17,7 @@ use crate::batch::{Reply, Request};
 use crate::error::from_io;
 use crate::wake::Reader;
 use crate::writer::Writer;
-use crate::{connection, options};
+use crate::{connection, marker, options};
 
 const OPEN_TIMEOUT: Duration = Duration::from_millis(4500);
 const LOCKS_PER_PAGE: u16 = 500;
@@ -157,6 +157,18 @@ impl DistLock for SqliteStore {
             Ok(id) => self.remove(Request::Evict(name.clone(), id)).await,
             Err(_) => Ok(Released::Gone),
         }
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        marker::read(&self.reader).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        marker::add(&self.reader, marker).await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        marker::remove(&self.reader).await
     }
 }
 

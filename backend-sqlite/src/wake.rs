@@ -17,7 +17,7 @@ use crate::layout::{self, HEAD};
 #[derive(Clone)]
 pub(crate) struct Reader {
     options: SqliteConnectOptions,
-    namespace: Arc<str>,
+    pub(crate) namespace: Arc<str>,
     file: Arc<Mutex<Option<OpenFile>>>,
 }
 
@@ -64,7 +64,7 @@ impl Reader {
         names.map_err(|failure| self.explain(failure))
     }
 
-    async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>> {
+    pub(crate) async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>> {
         let mut kept = self.file.lock().await;
         if let Some(stale) = kept.take_if(|file| file.is_stale(&self.options)) {
             stale.close_stale().await;
@@ -87,7 +87,7 @@ impl Reader {
         }
     }
 
-    fn explain(&self, failure: Failure) -> Error {
+    pub(crate) fn explain(&self, failure: Failure) -> Error {
         failure.at(self.options.get_filename())
     }
 }

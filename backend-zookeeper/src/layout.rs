@@ -45,6 +45,11 @@ impl Layout {
         format!("{}/@", self.base)
     }
 
+    /// The node of a move's marker. No name is stored with a bare `%`.
+    pub(crate) fn marker(&self) -> String {
+        format!("{}/%marker", self.base)
+    }
+
     pub(crate) fn lock(&self, name: &Name) -> String {
         format!("{}/{}", self.base, escape(name))
     }

@@ -21,6 +21,7 @@ mod error;
 mod heartbeat;
 mod inspect;
 mod layout;
+mod marker;
 mod options;
 mod own_claim;
 mod pool;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, LazyStore, Page, Release, Released, Renewal, Renewed, Scope, StoreUrl, Wake,
-    async_trait,
+    Acquired, Claim, LazyStore, Marker, Page, Release, Released, Renewal, Renewed, Scope, StoreUrl,
+    Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
 use tokio::runtime::{Builder, Handle};
@@ -19,6 +19,7 @@ use crate::connection::Connection;
 use crate::context::Context;
 use crate::inspect::{Lister, evict, inspect};
 use crate::layout::Layout;
+use crate::marker;
 use crate::options::Options;
 use crate::pool::Pool;
 use crate::released_locks::ReleasedLocks;
@@ -237,6 +238,27 @@ impl DistLock for ZooKeeperStore {
     async fn warnings(&self) -> Result<Vec<String>> {
         self.run(|claims| async move { Ok(warnings(&claims.context).await) })
             .await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        self.exchange(|claims, connection| async move {
+            marker::read(&claims.context, &connection).await
+        })
+        .await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        self.exchange(move |claims, connection| async move {
+            marker::add(&claims.context, &connection, marker).await
+        })
+        .await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        self.exchange(|claims, connection| async move {
+            marker::remove(&claims.context, &connection).await
+        })
+        .await
     }
 }
 

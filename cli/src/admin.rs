@@ -5,17 +5,19 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use distlock::backend::StoreUrl;
-use distlock::{Token, connect};
+use distlock::moving::{open_unchecked, token_base_between};
+use distlock::{Client, Token};
 
-use crate::exit::{FAILED, Failure, Outcome, SUCCESS, USAGE};
+use crate::exit::{FAILED, Failure, Outcome, SUCCESS};
 use crate::report;
 use crate::text::{printable, printable_json};
 
-/// How far the old store's tokens may rise before the move. Those that count microseconds, the
-/// fastest, take over a month.
-const TOKEN_MARGIN: i64 = 3_000_000_000_000;
+/// An operator can look at a store that a move has retired, and can work out a new base for one.
+async fn connect(url: &str) -> distlock::Result<Client> {
+    Client::builder(open_unchecked(&url.parse()?).await?).build()
+}
 
-fn print(text: &str) -> Outcome {
+pub(crate) fn print(text: &str) -> Outcome {
     writeln!(io::stdout(), "{text}")?;
     Ok(SUCCESS)
 }
@@ -75,22 +77,16 @@ pub(crate) async fn force_release(url: &str, name: &str, token: Option<Token>) -
 pub(crate) async fn token_base(old_url: &str, new_url: &str) -> Outcome {
     let present_base = StoreUrl::parse(new_url)?.scope().token_base();
     let old = present_token(old_url).await?;
-    let new = present_token(new_url).await? - present_base;
-    let base = (old - new).checked_add(TOKEN_MARGIN);
-    print(
-        &base
-            .ok_or_else(|| Failure::new(USAGE, "the old store's tokens leave no room above them"))?
-            .max(0)
-            .to_string(),
-    )
+    let new = present_token(new_url).await?.get() - present_base;
+    print(&token_base_between(old, Token::new(new))?.to_string())
 }
 
 /// A store's tokens rise across all its locks, so any new grant shows where they stand.
-async fn present_token(url: &str) -> distlock::Result<i64> {
+async fn present_token(url: &str) -> distlock::Result<Token> {
     let probe = connect(url)
         .await?
         .lock("distlock-token-base")
         .shared()
         .wait(Duration::from_secs(5));
-    Ok(probe.run(|hold| async move { hold.token().get() }).await?)
+    Ok(probe.run(|hold| async move { hold.token() }).await?)
 }

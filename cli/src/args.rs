@@ -64,6 +64,18 @@ Exit status:
   75   the lock is busy, or the wait timed out; -E sets another
   76   the ticket is stale: its lease ran out, or its lock was released";
 
+const MOVE: &str = "\
+The steps, each safe to repeat:
+  both=$(distlock --url \"$old\" move start \"$new\")
+  # Roll every client onto $both.
+  distlock --url \"$both\" move status
+  final=$(distlock --url \"$both\" move finish)
+  # Roll every client onto $final, and retire the old store.
+
+Exit status:
+  2    refused, with nothing changed: for one, finish saw a client of the old store alone
+  69   a store is unreachable, or denied access";
+
 const RUN_USAGE: &str = "distlock run [OPTIONS] <NAME>... -- <CMD>...
        distlock run [OPTIONS] <NAME> -c <TEXT>";
 
@@ -142,7 +154,10 @@ pub(crate) enum Command {
     },
     /// Test the store with throwaway locks, and warn of unsafe settings
     Check,
-    /// Print the token_base that keeps tokens rising after a move from this store to another
+    /// Move a running fleet to another store, with no overlap
+    #[command(subcommand, after_help = MOVE)]
+    Move(MoveCommand),
+    /// Print the token_base that keeps tokens rising, for a move with everything stopped
     TokenBase {
         /// The store to move to
         new_url: String,
@@ -152,6 +167,24 @@ pub(crate) enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum MoveCommand {
+    /// With the old URL: check both stores, and print the URL for both
+    #[command(after_help = MOVE)]
+    Start {
+        /// The store to move to
+        new_url: String,
+    },
+    /// With the URL for both: show the step, who uses the old store alone, and what comes next
+    #[command(after_help = MOVE)]
+    Status,
+    /// With the URL for both: mark both stores, and print the new URL with its token_base
+    #[command(after_help = MOVE)]
+    Finish,
+    /// With one store's URL: remove a finished move's marker, to use that store afresh
+    Clear,
 }
 
 /// Which locks to take, how, and how long to wait.

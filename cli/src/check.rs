@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use distlock::moving::open_unchecked;
 use distlock_conformance::{CaseReport, Check, Outcome as Verdict};
 
 use crate::exit::{self, FAILED, Outcome, SUCCESS};
@@ -9,7 +10,9 @@ use crate::signals::{ENDING, Signals};
 use crate::text::printable;
 
 pub(crate) async fn check(url: &str) -> Outcome {
-    let check = Check::new(url, distlock::open)?;
+    // Its locks are throwaway ones, so a finished move has no reason to refuse it.
+    let open = |url: String| async move { open_unchecked(&url.parse()?).await };
+    let check = Check::new(url, open)?;
     let mut signals = Signals::catch(ENDING)?;
     let total = check.total();
     // A closed pipe must not end the check before it has cleaned up.

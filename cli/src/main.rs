@@ -5,6 +5,7 @@ mod args;
 mod check;
 mod duration;
 mod exit;
+mod moving;
 mod nested;
 mod report;
 mod run;
@@ -56,6 +57,7 @@ async fn dispatch(store: &StoreArgs, command: Command) -> Outcome {
             admin::force_release(&store.url()?, &name, token).await
         }
         Command::TokenBase { new_url } => admin::token_base(&store.url()?, &new_url).await,
+        Command::Move(step) => moving::run(&store.url()?, step).await,
         Command::Check => check::check(&store.url()?).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -41,22 +41,27 @@ impl StoreArgs {
                 local_url()?
             }
         };
-        let parsed = StoreUrl::parse(&url)?;
-        match (parsed.scheme(), parsed.location()) {
-            ("memory", _) => Err(Failure::new(
-                USAGE,
-                "memory:// locks nothing between processes; try --local",
-            )),
-            // Left as they are, for the backend to refuse.
-            ("sqlite", "" | ":memory:") => Ok(url),
-            ("sqlite", path) if path.starts_with(['~', '$']) => Ok(url),
-            // The job inherits the URL, and may change its directory.
-            ("sqlite", path) if !path.starts_with('/') => {
-                let here = escaped(&env::current_dir()?)?;
-                Ok(url.replacen("://", &format!("://{here}/"), 1))
-            }
-            _ => Ok(url),
+        for_other_processes(url)
+    }
+}
+
+/// The URL as a job or another host must be given it.
+pub(crate) fn for_other_processes(url: String) -> Result<String, Failure> {
+    let parsed = StoreUrl::parse(&url)?;
+    match (parsed.scheme(), parsed.location()) {
+        ("memory", _) => Err(Failure::new(
+            USAGE,
+            "memory:// locks nothing between processes; try --local",
+        )),
+        // Left as they are, for the backend to refuse.
+        ("sqlite", "" | ":memory:") => Ok(url),
+        ("sqlite", path) if path.starts_with(['~', '$']) => Ok(url),
+        // The job inherits the URL, and may change its directory.
+        ("sqlite", path) if !path.starts_with('/') => {
+            let here = escaped(&env::current_dir()?)?;
+            Ok(url.replacen("://", &format!("://{here}/"), 1))
         }
+        _ => Ok(url),
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::io::{self, Write};
 
-use distlock::{ClaimStatus, ErrorKind, LockStatus};
+use distlock::moving::open_lazy_unchecked;
+use distlock::{ClaimStatus, Client, ErrorKind, LockStatus};
 
 use crate::exit::{Outcome, SUCCESS};
 use crate::report;
 use crate::text::{printable, printable_json};
 
 pub(crate) async fn watch(url: &str, name: &str, json: bool) -> Outcome {
-    let mut states = distlock::connect_lazy(url)?.watch(name);
+    let client = Client::builder(open_lazy_unchecked(&url.parse()?)?).build()?;
+    let mut states = client.watch(name);
     while let Some(state) = states.next().await {
         let line = match state {
             Ok(lock) if json => printable_json(&report::json(&lock)),

@@ -34,6 +34,8 @@ pub(crate) enum Need {
     Tickets,
     /// A store that says it has no tickets.
     NoTickets,
+    /// One store, and not two at once.
+    OneStore,
     /// `DistLock::identity`.
     Identity,
     /// `DistLock::inspect`.
@@ -42,6 +44,8 @@ pub(crate) enum Need {
     List,
     /// `DistLock::evict`.
     Evict,
+    /// `DistLock::marker`, and the methods that change it.
+    Markers,
     /// The `token_base` option.
     TokenBase,
     /// A store and a process set aside for tests: the case loads the one, or blocks or re-executes

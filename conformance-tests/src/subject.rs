@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
+pub(crate) use distlock_core::backend::with_option;
 use distlock_core::{DistLock, ErrorKind, Limits, Name};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::{Mutex, OnceCell};
-use url::form_urlencoded;
 
 use crate::case::Need;
 use crate::{Context, Fixture};
@@ -40,6 +40,7 @@ pub(crate) struct Abilities {
     inspect: bool,
     list: bool,
     evict: bool,
+    markers: bool,
     token_base: bool,
 }
 
@@ -71,6 +72,7 @@ impl Subject {
                 inspect: is_supported(store.inspect(&name).await),
                 list: is_supported(store.list(&name, None).await),
                 evict: is_supported(store.evict(&name, "nobody").await),
+                markers: is_supported(store.marker().await),
                 token_base: is_supported((self.connect)(based).await),
             })
         };
@@ -109,10 +111,12 @@ impl Subject {
             Need::MinHold if !can.limits.min_hold => Some("has no minimum hold"),
             Need::Tickets if !can.limits.tickets => Some("has no tickets"),
             Need::NoTickets if can.limits.tickets => Some("has tickets"),
+            Need::OneStore if can.limits.two_stores => Some("is two stores at once"),
             Need::Identity if !can.identity => Some("gives no identity"),
             Need::Inspect if !can.inspect => Some("cannot show who holds a lock"),
             Need::List if !can.list => Some("cannot list its locks"),
             Need::Evict if !can.evict => Some("cannot release by force"),
+            Need::Markers if !can.markers => Some("keeps no marker of a move"),
             Need::TokenBase if !can.token_base => Some("refuses token_base"),
             Need::Outside if self.in_process => Some("lives and dies with this process"),
             _ => None,
@@ -146,17 +150,4 @@ pub(crate) fn random_word() -> String {
     std::iter::repeat_with(|| fastrand::digit(36))
         .take(12)
         .collect()
-}
-
-/// The URL with one option set or removed. `url::Url` cannot do this, as it takes only one host.
-pub(crate) fn with_option(url: &str, key: &str, value: Option<&str>) -> String {
-    let (url, fragment) = url.split_at(url.find('#').unwrap_or(url.len()));
-    let (base, query) = url.split_once('?').unwrap_or((url, ""));
-    let others = form_urlencoded::parse(query.as_bytes()).filter(|(other, _)| other != key);
-    let query = form_urlencoded::Serializer::new(String::new())
-        .extend_pairs(others)
-        .extend_pairs(value.map(|value| (key, value)))
-        .finish();
-    let separator = if query.is_empty() { "" } else { "?" };
-    format!("{base}{separator}{query}{fragment}")
 }

@@ -195,7 +195,8 @@ impl Error {
         self.0.server_full
     }
 
-    pub(crate) fn is_unsent(&self) -> bool {
+    /// Whether nothing of the call can have reached the store: see [`with_unsent`](Self::with_unsent).
+    pub fn is_unsent(&self) -> bool {
         self.0.unsent
     }
 

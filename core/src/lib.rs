@@ -8,6 +8,7 @@ mod client;
 mod error;
 mod memory;
 mod mode;
+pub mod moving;
 mod name;
 mod status;
 pub mod testing;

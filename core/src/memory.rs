@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::backend::{
-    Acquired, Claim, Limits, Page, Queue, QueuedClaim, Release, Released, Renewal, Renewed, Scope,
-    StoreIdentity, StoreUrl, Waiters, async_trait,
+    Acquired, Claim, Limits, Marker, Page, Queue, QueuedClaim, Release, Released, Renewal, Renewed,
+    Scope, StoreIdentity, StoreUrl, Waiters, async_trait,
 };
 use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 
@@ -42,6 +42,8 @@ type Key = (Option<String>, Name);
 #[derive(Debug, Default)]
 struct Table {
     locks: BTreeMap<Key, Vec<QueuedClaim>>,
+    /// By namespace.
+    markers: BTreeMap<Option<String>, Marker>,
     last_token: i64,
     started: Option<Instant>,
     sweep_at_size: usize,
@@ -88,8 +90,12 @@ impl MemoryStore {
         })
     }
 
+    fn namespace(&self) -> Option<String> {
+        self.scope.namespace().map(str::to_owned)
+    }
+
     fn change<T>(&self, name: &Name, step: impl FnOnce(&mut Queue, &mut i64) -> T) -> T {
-        let key = (self.scope.namespace().map(str::to_owned), name.clone());
+        let key = (self.namespace(), name.clone());
         let mut table = self.table.lock();
         let now = table.now();
         table.sweep(now);
@@ -178,5 +184,20 @@ impl DistLock for MemoryStore {
         Ok(claim_id.parse().map_or(Released::Gone, |id| {
             self.remove(name, |queue| queue.evict(id))
         }))
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        Ok(self.table.lock().markers.get(&self.namespace()).copied())
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        let markers = &mut self.table.lock().markers;
+        markers.entry(self.namespace()).or_insert(marker);
+        Ok(())
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        self.table.lock().markers.remove(&self.namespace());
+        Ok(())
     }
 }

@@ -23,7 +23,8 @@ impl Token {
         self.0
     }
 
-    pub(crate) fn raised_by(self, base: i64) -> Result<Self> {
+    /// This token plus a store's token base. Fails if the sum does not fit.
+    pub fn raised_by(self, base: i64) -> Result<Self> {
         self.0.checked_add(base).map(Self).ok_or_else(|| {
             Error::invalid(format!(
                 "token_base={base} takes tokens past the limit of {}",

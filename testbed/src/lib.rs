@@ -9,6 +9,7 @@ mod deployment;
 mod fixture;
 mod host;
 mod java;
+mod pair;
 mod peers;
 mod product;
 mod setup;
@@ -17,6 +18,7 @@ mod testbed;
 
 pub use distlock_conformance::Fixture;
 pub use java::java;
+pub use pair::Pair;
 pub use setup::Setup;
 pub use testbed::Testbed;
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use distlock_conformance::Context;
+pub(crate) use distlock_core::backend::with_option;
 use distlock_core::backend::{Acquired, Claim, Grant};
 use distlock_core::{Client, DistLock, Mode, Name};
 use distlock_testbed::Testbed;
@@ -50,19 +51,6 @@ pub(crate) async fn until_waiters(client: &Client, name: &str, count: usize) -> 
 pub(crate) async fn within<T>(bound: Duration, event: impl Future<Output = T>) -> Result<T> {
     let ended = timeout(bound, event).await;
     ended.with_context(|| format!("waited {bound:?} in vain"))
-}
-
-/// The URL with another value for an option, or without it.
-pub(crate) fn with_option(url: &str, key: &str, value: Option<&str>) -> String {
-    let (location, query) = url.split_once('?').unwrap_or((url, ""));
-    let others = query.split('&').filter(|pair| !pair.starts_with(key));
-    let own = value.map(|value| {
-        let value =
-            percent_encoding::utf8_percent_encode(value, percent_encoding::NON_ALPHANUMERIC);
-        format!("{key}={value}")
-    });
-    let options: Vec<_> = others.map(str::to_owned).chain(own).collect();
-    format!("{location}?{}", options.join("&"))
 }
 
 /// The URL with another `user` or `user:password`, or with none.

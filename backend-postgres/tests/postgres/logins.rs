@@ -34,7 +34,7 @@ impl<'a> Account<'a> {
         let create = format!(
             "SELECT pg_advisory_xact_lock(1); CREATE USER \"{user}\" PASSWORD '{FIRST}' {terms}; \
              GRANT SELECT, INSERT, UPDATE, DELETE \
-             ON distlock_claims, distlock_tokens, distlock_layout TO \"{user}\""
+             ON distlock_claims, distlock_tokens, distlock_markers, distlock_layout TO \"{user}\""
         );
         sql(testbed, &create).await?;
         let mut url = Url::parse(cx.url())?;

@@ -13,7 +13,7 @@ use crate::shell::{Running, Shell, eventually};
 const CURRENT: &str = "distlock";
 
 /// The released command's path, quoted for a script. It is built now if it is missing.
-static RELEASED: LazyLock<String> = LazyLock::new(|| {
+pub(crate) static RELEASED: LazyLock<String> = LazyLock::new(|| {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/released-command");
     let output = Command::new(script)
         .stderr(Stdio::inherit())

@@ -5,6 +5,7 @@ mod compatibility;
 mod container;
 mod cron;
 mod jobs;
+mod moving;
 mod protection;
 mod recipes;
 mod shell;

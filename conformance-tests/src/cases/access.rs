@@ -24,6 +24,7 @@ const TOUR: &[&str] = &[
     "fairness::a_waiter_moves_up_behind_an_expiring_holder",
     "hold_bounds::a_minimum_outlasts_the_release",
     "leases::a_fixed_lease_is_extended_by_hand",
+    "marker::the_first_stays_until_it_is_removed",
     "model::random_mixes_of_modes_follow_the_grant_rule",
     "modes::readers_get_in_when_a_waiting_writer_gives_up",
     "operate::force_lets_the_next_in_and_tells_the_holder",

@@ -11,7 +11,7 @@ cases! {
     waits_on_a_thousand_names_leave_nothing_behind: [Scratch],
     abandoned_names_are_cleared_away: [With(StoredItems)],
     connections_have_a_cap: [With(Link)],
-    an_uncontended_acquire_and_release_await_one_round_trip_each: [With(Link), Fair],
+    an_uncontended_acquire_and_release_await_one_round_trip_each: [With(Link), Fair, OneStore],
     a_release_does_not_send_every_waiter_to_the_store: [Fair],
 }
 

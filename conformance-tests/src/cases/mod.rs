@@ -9,6 +9,7 @@ mod fairness;
 mod hold_bounds;
 mod interruptions;
 mod leases;
+mod marker;
 mod model;
 mod modes;
 mod names;
@@ -55,6 +56,7 @@ const TOPICS: &[&[Case]] = &[
     requests::CASES,
     release::CASES,
     names::CASES,
+    marker::CASES,
     model::CASES,
 ];
 

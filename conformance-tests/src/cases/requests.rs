@@ -207,13 +207,14 @@ async fn a_resent_acquire_keeps_its_place(cx: Context) -> Result<()> {
     );
     store.released(&holder).await?;
     store.queued(&third).await?;
+    let token = store.granted(&second).await?.token;
     ensure!(
-        store.granted(&second).await?.token == place.token,
+        token == place.token || (cx.limits().two_stores && token > place.token),
         "the grant has another token"
     );
     store.released(&third).await?;
     store.not_released(&third).await?;
-    store.renewed(&second, place.token).await.map(drop)
+    store.renewed(&second, token).await.map(drop)
 }
 
 async fn a_resent_request_does_not_count_twice(cx: Context) -> Result<()> {

@@ -18,6 +18,26 @@ pub struct ClaimId {
 }
 
 impl ClaimId {
+    /// Numbers count from one, so their two highest bits are free.
+    const TAG_SHIFT: u32 = u64::BITS - 2;
+
+    /// A number from 0 to 3 that the id carries into any store. The client's ids have 0.
+    pub fn tag(self) -> u8 {
+        (self.number >> Self::TAG_SHIFT) as u8
+    }
+
+    /// The same id with another [`tag`](Self::tag), for a store that keeps one claim as several.
+    ///
+    /// # Panics
+    ///
+    /// If `tag` is above 3.
+    #[must_use]
+    pub fn with_tag(mut self, tag: u8) -> Self {
+        assert!(tag <= 3, "a claim id's tag is at most 3");
+        self.number ^= u64::from(self.tag() ^ tag) << Self::TAG_SHIFT;
+        self
+    }
+
     fn next() -> Self {
         static PROCESS: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
         static NUMBER: AtomicU64 = AtomicU64::new(1);
@@ -106,6 +126,13 @@ impl Claim {
     #[must_use]
     pub fn with_name(mut self, name: Name) -> Self {
         Arc::make_mut(&mut self.0).name = name;
+        self
+    }
+
+    /// Sets [`id`](Self::id), for a store that keeps one claim as several: see [`ClaimId::with_tag`].
+    #[must_use]
+    pub fn with_id(mut self, id: ClaimId) -> Self {
+        Arc::make_mut(&mut self.0).id = id;
         self
     }
 

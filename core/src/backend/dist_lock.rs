@@ -6,7 +6,10 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
-use super::{Acquired, Claim, Limits, Page, Release, Released, Renewal, Renewed, StoreIdentity};
+use super::marker::no_markers;
+use super::{
+    Acquired, Claim, Limits, Marker, Page, Release, Released, Renewal, Renewed, StoreIdentity,
+};
 use crate::{Error, LockStatus, Name, Result};
 
 /// A store of locks.
@@ -45,7 +48,8 @@ pub trait DistLock: Send + Sync + 'static {
     ///
     /// A new claim gets its token, its expiry and a hold count of one in one atomic step. One that
     /// would have to wait is added only if it [queues](Claim::queues); a store without queues
-    /// answers [`Acquired::Busy`] either way.
+    /// answers [`Acquired::Busy`] either way. `Busy` means that there is nothing to release, so a
+    /// store that had to add the claim to find out answers [`Acquired::Queued`].
     ///
     /// A claim that is already there keeps its place, token and hold count; this is how waiters
     /// stay alive. New or not, it then lives for [`Claim::granted_lease`] if it holds, and for
@@ -137,5 +141,23 @@ pub trait DistLock: Send + Sync + 'static {
     /// Settings of the server under which it could lose a held lock, a sentence each.
     async fn warnings(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
+    }
+
+    /// The marker that a finished [move](crate::moving) has left in this namespace, if any.
+    ///
+    /// It must see every marker that was added before the call. A store needs this method and the
+    /// next two only to take part in moves.
+    async fn marker(&self) -> Result<Option<Marker>> {
+        Err(no_markers())
+    }
+
+    /// Stores the marker with no expiry, unless the namespace has one already.
+    async fn add_marker(&self, _marker: Marker) -> Result<()> {
+        Err(no_markers())
+    }
+
+    /// Removes the namespace's marker, if it has one.
+    async fn remove_marker(&self) -> Result<()> {
+        Err(no_markers())
     }
 }

@@ -24,6 +24,9 @@ macro_rules! forward_to {
         forward_to!(@async $this, $inner, evict(name: &'b $crate::Name, claim_id: &'c str)
             -> $crate::backend::Released, 'b, 'c);
         forward_to!(@async $this, $inner, warnings() -> Vec<String>);
+        forward_to!(@async $this, $inner, marker() -> Option<$crate::backend::Marker>);
+        forward_to!(@async $this, $inner, add_marker(marker: $crate::backend::Marker) -> ());
+        forward_to!(@async $this, $inner, remove_marker() -> ());
         forward_to!(@sync $this, $inner, limits() -> $crate::Limits);
         forward_to!(@sync $this, $inner, token_base() -> i64);
         forward_to!(@sync $this, $inner, identity() -> Option<$crate::backend::StoreIdentity>);

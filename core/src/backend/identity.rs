@@ -37,6 +37,22 @@ impl StoreIdentity {
         self
     }
 
+    /// Whether the two are known to name the same locks.
+    pub fn is_same_store(&self, other: &Self) -> bool {
+        (&self.kind, &self.namespace) == (&other.kind, &other.namespace)
+            && (self.addresses.iter()).any(|address| other.addresses.contains(address))
+    }
+
+    /// The namespace, if it has one.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// An address for each server given.
+    pub fn addresses(&self) -> &[String] {
+        &self.addresses
+    }
+
     /// The store's name.
     pub fn kind(&self) -> &str {
         &self.kind

@@ -9,8 +9,8 @@ use futures_util::{FutureExt, TryFutureExt};
 use tokio::runtime::Handle;
 
 use super::{
-    Acquired, Claim, Credentials, Dialer, DistLock, Limits, Login, ManagedConnection, Page,
-    Release, Released, Renewal, Renewed, StoreIdentity, StoreUrl,
+    Acquired, Claim, Credentials, Dialer, DistLock, Limits, Login, ManagedConnection, Marker, Page,
+    Release, Released, Renewal, Renewed, StoreIdentity, StoreUrl, check_marker,
 };
 use crate::{LockStatus, Name, Result};
 
@@ -64,6 +64,19 @@ impl LazyStore {
             open: Box::new(move || open().map_ok(|store| Arc::new(store) as _).boxed()),
         };
         Self::with_opener(opener, limits, url.scope().token_base())
+    }
+
+    /// Has the store count as open only once it has passed [`check_marker`].
+    #[must_use]
+    pub fn checking_marker(self) -> Self {
+        let (limits, token_base) = (self.0.expected_limits, self.0.token_base);
+        let server = self.0.attempts.dialer().server();
+        let open = Box::new(move || {
+            let opening = (self.0.attempts.dialer().open)();
+            let check = |store| async move { check_marker(&store).await.map(|()| store) };
+            opening.and_then(check).boxed()
+        });
+        Self::with_opener(Opener { server, open }, limits, token_base)
     }
 
     fn with_opener(opener: Opener, mut expected_limits: Limits, token_base: i64) -> Self {
@@ -164,6 +177,18 @@ impl DistLock for LazyStore {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         self.open().await?.warnings().await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        self.open().await?.marker().await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        self.open().await?.add_marker(marker).await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        self.open().await?.remove_marker().await
     }
 }
 

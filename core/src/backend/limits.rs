@@ -26,6 +26,9 @@ pub struct Limits {
     /// change these. The client then [pings](super::DistLock::ping) it before it makes a claim, and
     /// reads them again.
     pub provisional: bool,
+    /// Whether it is [two stores at once](crate::moving::TwoStores). An acquire then takes several
+    /// round trips, and a waiter may be granted a higher token than that of its place.
+    pub two_stores: bool,
 }
 
 impl Limits {
@@ -46,6 +49,7 @@ impl Limits {
             tickets: false,
             sharded: false,
             provisional: false,
+            two_stores: false,
         }
     }
 

@@ -13,6 +13,7 @@ mod identity;
 mod lazy;
 mod limits;
 mod login;
+mod marker;
 mod poller;
 mod progress;
 mod queue;
@@ -41,6 +42,8 @@ pub use self::identity::StoreIdentity;
 pub use self::lazy::LazyStore;
 pub use self::limits::Limits;
 pub use self::login::{Credentials, Login};
+pub(crate) use self::marker::within;
+pub use self::marker::{Marker, check_marker};
 #[doc(hidden)]
 #[deprecated = "use QueueReader"]
 pub use self::poller::QueueReader as Scout;
@@ -51,7 +54,7 @@ pub use self::reply::{Acquired, Grant, Page, Place, Released, Renewed, Wake};
 pub use self::request::{Release, Renewal};
 pub use self::round_robin::RoundRobin;
 pub use self::scope::Scope;
-pub use self::store_url::{Endpoint, StoreUrl};
+pub use self::store_url::{Endpoint, StoreUrl, with_option};
 pub use self::tls::{Certificates, TlsOptions};
 pub use self::waiters::{Waiters, Wakeup};
 pub use self::wrapper::{Wrapped, Wrapper};

@@ -1,6 +1,7 @@
 //! What a store answers.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -80,8 +81,16 @@ impl Place {
         self
     }
 
-    /// Takes out what [`woken_by`](Self::woken_by) put in, for a store that waits on other stores.
-    /// To see or change one store's wake-ups, [`Wrapper::woken`](super::Wrapper::woken) is enough.
+    /// Passes the claim's wake-up through `change`, if it has one. For a store that waits on others.
+    pub fn map_wake(&mut self, mut change: impl FnMut(Wake) -> Wake + Send + 'static) {
+        if let Some(mut wake) = self.wake.take() {
+            // An async block would drop `wake` as it ends, and with it the store's subscription.
+            let changed = poll_fn(move |cx| wake.as_mut().poll(cx).map(&mut change));
+            self.wake = Some(Box::pin(changed));
+        }
+    }
+
+    /// Takes out what [`woken_by`](Self::woken_by) put in.
     pub fn take_wake(&mut self) -> Option<BoxFuture<'static, Wake>> {
         self.wake.take()
     }

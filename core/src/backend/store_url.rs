@@ -124,6 +124,15 @@ impl StoreUrl {
         self.fragment.as_deref()
     }
 
+    /// What follows `?`, as typed.
+    pub(crate) fn query(&self) -> &str {
+        &self.query
+    }
+
+    pub(crate) fn has_callback(&self) -> bool {
+        self.callback.is_some()
+    }
+
     /// The namespace and the token base.
     pub fn scope(&self) -> &Scope {
         &self.scope
@@ -205,6 +214,19 @@ impl StoreUrl {
             .map(|host| Endpoint::parse(&format!("{}://{login}{}{path}", self.scheme, host.trim())))
             .collect()
     }
+}
+
+/// The URL with one option set to `value`, or removed. The rest stays as it was typed.
+pub fn with_option(url: &str, key: &str, value: Option<&str>) -> String {
+    let (url, fragment) = url.split_at(url.find('#').unwrap_or(url.len()));
+    let (location, query) = url.split_once('?').unwrap_or((url, ""));
+    let is_other = |pair: &&str| form_urlencoded::parse(pair.as_bytes()).any(|(it, _)| it != key);
+    let others = Vec::from_iter(query.split('&').filter(is_other)).join("&");
+    let query = form_urlencoded::Serializer::for_suffix(others, 0)
+        .extend_pairs(value.map(|value| (key, value)))
+        .finish();
+    let separator = if query.is_empty() { "" } else { "?" };
+    format!("{location}{separator}{query}{fragment}")
 }
 
 impl FromStr for StoreUrl {

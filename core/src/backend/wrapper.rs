@@ -1,7 +1,6 @@
 //! A store that wraps another.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -9,8 +8,8 @@ use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
 use super::{
-    Acquired, Claim, DistLock, Limits, Page, Release, Released, Renewal, Renewed, StoreIdentity,
-    Wake,
+    Acquired, Claim, DistLock, Limits, Marker, Page, Release, Released, Renewal, Renewed,
+    StoreIdentity, Wake,
 };
 use crate::{LockStatus, Name, Result};
 
@@ -130,6 +129,21 @@ pub trait Wrapper: Send + Sync + 'static {
     async fn warnings(&self, inner: &dyn DistLock) -> Result<Vec<String>> {
         inner.warnings().await
     }
+
+    /// See [`DistLock::marker`].
+    async fn marker(&self, inner: &dyn DistLock) -> Result<Option<Marker>> {
+        inner.marker().await
+    }
+
+    /// See [`DistLock::add_marker`].
+    async fn add_marker(&self, inner: &dyn DistLock, marker: Marker) -> Result<()> {
+        inner.add_marker(marker).await
+    }
+
+    /// See [`DistLock::remove_marker`].
+    async fn remove_marker(&self, inner: &dyn DistLock) -> Result<()> {
+        inner.remove_marker().await
+    }
 }
 
 /// A store whose calls go through a [`Wrapper`]. Clones share the two.
@@ -176,14 +190,9 @@ impl<W: Wrapper> Wrapped<W> {
 impl<W: Wrapper> DistLock for Wrapped<W> {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
         let mut acquired = self.admitted().await?.acquire(self.inner(), claim).await?;
-        if let Acquired::Queued(place) = &mut acquired
-            && let Some(mut wake) = place.take_wake()
-        {
+        if let Acquired::Queued(place) = &mut acquired {
             let (wrapper, claim) = (self.wrapper.clone(), claim.clone());
-            // An async block would drop `wake` as it ends, and with it the store's subscription.
-            place.wake = Some(Box::pin(poll_fn(move |cx| {
-                (wake.as_mut().poll(cx)).map(|wake| wrapper.woken(&claim, wake))
-            })));
+            place.map_wake(move |wake| wrapper.woken(&claim, wake));
         }
         Ok(acquired)
     }
@@ -243,6 +252,21 @@ impl<W: Wrapper> DistLock for Wrapped<W> {
 
     async fn warnings(&self) -> Result<Vec<String>> {
         self.admitted().await?.warnings(self.inner()).await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        self.admitted().await?.marker(self.inner()).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        self.admitted()
+            .await?
+            .add_marker(self.inner(), marker)
+            .await
+    }
+
+    async fn remove_marker(&self) -> Result<()> {
+        self.admitted().await?.remove_marker(self.inner()).await
     }
 }
 

@@ -94,6 +94,14 @@ impl Client {
         Ok(self.ask(|store| store.warnings()).await?.value)
     }
 
+    /// Sends a request, of this store or another, with this client's timeouts and retries.
+    pub(crate) async fn with_retries<T, F: Future<Output = Result<T>>>(
+        &self,
+        send: impl Fn() -> F,
+    ) -> Result<T> {
+        Ok(self.ask(|_| send()).await?.value)
+    }
+
     async fn ask<'a, T, F: Future<Output = Result<T>>>(
         &'a self,
         send: impl Fn(&'a dyn DistLock) -> F,

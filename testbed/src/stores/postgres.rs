@@ -345,7 +345,7 @@ impl Store for Postgres {
             "{AWAIT_OTHER_CREATORS}; SET ROLE {USER};\n{schema}\nRESET ROLE;\n\
              CREATE USER {user} PASSWORD '{PASSWORD}';\n\
              GRANT SELECT, INSERT, UPDATE, DELETE\n\
-             ON distlock_claims, distlock_tokens, distlock_layout TO {user}"
+             ON distlock_claims, distlock_tokens, distlock_markers, distlock_layout TO {user}"
         ))
         .await?;
         Ok(self.address().with_user(&user))

@@ -7,8 +7,10 @@ use futures_util::FutureExt;
 use tokio::time::sleep;
 
 use super::referee::Referee;
-use crate::backend::{Acquired, Claim, Release, Released, Renewal, Renewed, Wake, async_trait};
-use crate::{DistLock, Error, Limits, MemoryStore, Result};
+use crate::backend::{
+    Acquired, Claim, Marker, Page, Release, Released, Renewal, Renewed, Wake, async_trait,
+};
+use crate::{DistLock, Error, Limits, MemoryStore, Name, Result};
 
 #[derive(Clone, Copy)]
 pub(super) struct Weather {
@@ -59,32 +61,33 @@ impl Weather {
     }
 }
 
+/// One client's way to one store.
 pub(super) struct Network {
-    referee: Arc<Referee>,
-    weather: Weather,
+    pub(super) store: MemoryStore,
+    pub(super) token_base: i64,
+    pub(super) referee: Arc<Referee>,
+    pub(super) weather: Weather,
 }
 
 impl Network {
-    pub(super) fn new(referee: Arc<Referee>, weather: Weather) -> Self {
-        Self { referee, weather }
-    }
-
+    /// `changes` is the lock that the request may change.
     async fn exchange<T: Send + 'static>(
         &self,
-        claim: &Claim,
+        changes: Option<&Name>,
         request: impl Fn(&MemoryStore) -> T + Clone + Send + 'static,
     ) -> Result<T> {
         let weather = self.weather;
         // In a task of its own: a request that has left arrives whether or not its caller waits.
         let deliver = || {
-            let (referee, claim, request) = (self.referee.clone(), claim.clone(), request.clone());
+            let (referee, store) = (self.referee.clone(), self.store.clone());
+            let (changes, request) = (changes.cloned(), request.clone());
             tokio::spawn(async move {
                 weather.travel().await;
                 if weather.crowd > 0 {
                     referee.wait_for_store().await;
                 }
-                let reply = request(&referee.store);
-                referee.audit(claim.name());
+                let reply = request(&store);
+                changes.inspect(|name| referee.audit(name));
                 reply
             })
         };
@@ -111,7 +114,9 @@ impl DistLock for Network {
         let (sent, weather) = (claim.clone(), self.weather);
         Ok(
             match self
-                .exchange(claim, move |store| at_once(store.acquire(&sent)))
+                .exchange(Some(claim.name()), move |store| {
+                    at_once(store.acquire(&sent))
+                })
                 .await?
             {
                 Acquired::Queued(mut place) => {
@@ -131,17 +136,40 @@ impl DistLock for Network {
             return Ok(Renewed::ValidFor(renewal.claim.lease()));
         }
         let sent = renewal.clone();
-        self.exchange(&renewal.claim, move |store| at_once(store.renew(&sent)))
-            .await
+        self.exchange(Some(renewal.claim.name()), move |store| {
+            at_once(store.renew(&sent))
+        })
+        .await
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
         let sent = release.clone();
-        self.exchange(&release.claim, move |store| at_once(store.release(&sent)))
-            .await
+        self.exchange(Some(release.claim.name()), move |store| {
+            at_once(store.release(&sent))
+        })
+        .await
     }
 
     fn limits(&self) -> Limits {
-        self.referee.store.limits()
+        self.store.limits()
+    }
+
+    fn token_base(&self) -> i64 {
+        self.token_base
+    }
+
+    async fn list(&self, prefix: &str, _cursor: Option<&str>) -> Result<Page> {
+        let prefix = prefix.to_owned();
+        self.exchange(None, move |store| at_once(store.list(&prefix, None)))
+            .await
+    }
+
+    async fn marker(&self) -> Result<Option<Marker>> {
+        self.exchange(None, |store| at_once(store.marker())).await
+    }
+
+    async fn add_marker(&self, marker: Marker) -> Result<()> {
+        self.exchange(None, move |store| at_once(store.add_marker(marker)))
+            .await
     }
 }

@@ -1,12 +1,14 @@
 //! Compares what holders believe with what the store knows.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use super::network::at_once;
-use crate::{DistLock, Hold, MemoryStore, Mode, Name, Token};
+use crate::backend::{ClaimId, holders};
+use crate::{ClaimStatus, DistLock, Hold, MemoryStore, Mode, Name, Token};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Record {
@@ -15,9 +17,17 @@ pub(super) struct Record {
     pub(super) objections: Vec<String>,
 }
 
+pub(super) struct Destination {
+    pub(super) store: MemoryStore,
+    /// That of the store which is left.
+    pub(super) old_token_base: i64,
+}
+
 #[derive(Default)]
 pub(super) struct Referee {
     pub(super) store: MemoryStore,
+    /// Set in schedules that move away from `store`.
+    pub(super) destination: Option<Destination>,
     /// The holds last seen valid, once for each of their names.
     valid: Mutex<Vec<(String, Hold)>>,
     min_holds: Mutex<Vec<(Name, Token, Instant)>>,
@@ -26,6 +36,13 @@ pub(super) struct Referee {
 }
 
 impl Referee {
+    pub(super) fn of_move(destination: Destination) -> Self {
+        Self {
+            destination: Some(destination),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn record(&self) -> Record {
         self.record.lock().clone()
     }
@@ -79,9 +96,19 @@ impl Referee {
         hold.tokens().for_each(|(name, _)| self.audit(name));
     }
 
-    /// The store grants by the rule, so guards that it backs in full cannot overlap.
+    /// Valid guards must not conflict, and the store must back each in full.
     pub(super) fn audit(&self, name: &str) {
         self.valid.lock().retain(|(_, hold)| hold.is_held());
+        let mut modes = BTreeMap::new();
+        for (_, hold) in self.valid.lock().iter().filter(|(held, _)| held == name) {
+            let claims = hold
+                .stored_claims()
+                .filter(|(it, _)| it.name().as_str() == name);
+            modes.extend(claims.map(|(claim, _)| (claim.id(), claim.mode())));
+        }
+        if holders(modes.values().copied()) < modes.len() {
+            self.object(format!("{name} has guards that overlap"));
+        }
         for (_, hold) in self.valid.lock().iter().filter(|(held, _)| held == name) {
             let backed = |(_, token)| self.time_left(name, token) > hold.valid_for();
             if !hold.tokens().filter(|(held, _)| *held == name).all(backed) {
@@ -102,13 +129,51 @@ impl Referee {
 
     pub(super) fn expect_all_free(&self) {
         self.valid.lock().clear();
-        for lock in at_once(self.store.list("", None)).locks {
+        let stores = [&self.store]
+            .into_iter()
+            .chain(self.destination.iter().map(|it| &it.store));
+        for lock in stores.flat_map(|store| at_once(store.list("", None)).locks) {
             self.object(format!("left behind: {lock:?}"));
         }
     }
 
+    /// The store's holders. In a move, those that every store of their client backs, with the
+    /// tokens that their guards must have.
+    fn holders(&self, name: &Name) -> Vec<ClaimStatus> {
+        let old = at_once(self.store.inspect(name)).holders;
+        let Some(destination) = &self.destination else {
+            return old;
+        };
+        let new = at_once(destination.store.inspect(name)).holders;
+        let marker = at_once(destination.store.marker());
+        let new_base = marker.map_or(0, |marker| marker.token_base());
+        let id = |claim: &ClaimStatus| claim.id.parse::<ClaimId>().unwrap();
+        let raised = |claim: &ClaimStatus, base| {
+            let token = claim.token.map(|token| token.raised_by(base).unwrap());
+            ClaimStatus {
+                token,
+                ..claim.clone()
+            }
+        };
+        let in_old = old.iter().filter(|claim| id(claim).tag() == 0);
+        let in_old = in_old.map(|claim| raised(claim, destination.old_token_base));
+        let in_new = new.iter().filter_map(|claim| {
+            if id(claim).tag() == 0 {
+                return Some(raised(claim, new_base));
+            }
+            let other = old.iter().find(|it| id(it) == id(claim).with_tag(1))?;
+            let whole = match id(claim).tag() {
+                2 => raised(other, destination.old_token_base),
+                _ => raised(claim, new_base),
+            };
+            let time_left = claim.time_left.min(other.time_left);
+            Some(ClaimStatus { time_left, ..whole })
+        });
+        in_old.chain(in_new).collect()
+    }
+
     fn time_left(&self, name: &str, token: Token) -> Duration {
-        let holders = at_once(self.store.inspect(&Name::new(name).unwrap())).holders;
+        let holders = self.holders(&Name::new(name).unwrap());
         let holder = holders
             .into_iter()
             .find(|holder| holder.token == Some(token));

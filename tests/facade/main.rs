@@ -1,5 +1,7 @@
 //! `connect`, the blocking client, and what only some of the stores can do.
 
+mod moving;
+
 use distlock::{ErrorKind, Result};
 
 #[tokio::test]
