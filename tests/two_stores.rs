@@ -13,27 +13,24 @@ use tokio::sync::Mutex;
 /// Above the tokens of every store, as a real move's base would be.
 const TOKEN_BASE: i64 = 1 << 56;
 
-/// ZooKeeper and PostgreSQL limit their connections.
-const CASES_AT_ONCE: u32 = 12;
+/// Each case loads two stores, and ZooKeeper allows 60 connections.
+const CASES_AT_ONCE: u32 = 8;
 
 fn main() -> ExitCode {
-    let redis_to_etcd = || Pair::new(Testbed::new(Setup::Redis), Testbed::new(Setup::Etcd));
-    // With the default tick, no lease is below 4 s.
-    let zookeeper =
-        Testbed::new(Setup::Zookeeper).with_args(["tickTime=200", "maxSessionTimeout=40000"]);
-    let zookeeper_to_postgres = Marked::new(Pair::new(zookeeper, Testbed::new(Setup::Postgres)));
+    // With the default tick, no lease is below 4 s. Empty nodes would stay for a minute.
+    let zookeeper = Testbed::new(Setup::Zookeeper).with_args([
+        "tickTime=200",
+        "maxSessionTimeout=40000",
+        "-Dznode.container.checkIntervalMs=5000",
+        "-Dznode.container.maxPerMinute=6000000",
+    ]);
+    let before = Pair::new(Testbed::new(Setup::Redis), Testbed::new(Setup::Etcd));
+    let after = Marked::new(Pair::new(zookeeper, Testbed::new(Setup::Postgres)));
     Suite::new(distlock::open)
         .target(Target::new("memory-memory", InMemory).in_process())
         .target(Target::new("memory-memory-marked", Marked::new(InMemory)).in_process())
-        .target(Target::new("redis-etcd", redis_to_etcd()))
-        .target(Target::new(
-            "redis-etcd-marked",
-            Marked::new(redis_to_etcd()),
-        ))
-        .target(
-            Target::new("zookeeper-postgres-marked", zookeeper_to_postgres)
-                .cases_at_once(CASES_AT_ONCE),
-        )
+        .target(Target::new("redis-etcd", before).cases_at_once(CASES_AT_ONCE))
+        .target(Target::new("zookeeper-postgres-marked", after).cases_at_once(CASES_AT_ONCE))
         .run()
 }
 

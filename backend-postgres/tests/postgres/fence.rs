@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use distlock_conformance::Context;
+use distlock_core::moving::TwoStores;
 use distlock_core::{Client, DistLock, ErrorKind, MemoryStore, Name};
 use distlock_postgres::fence;
 use distlock_testbed::Testbed;
@@ -131,5 +132,9 @@ pub(crate) async fn refuses_another_store_or_database(cx: Context, _: Arc<Testbe
             .unwrap_err();
         ensure!(error.kind() == ErrorKind::Invalid, "{error:#}");
     }
+    let moving = Client::new(TwoStores::new(cx.store().await?, MemoryStore::new()))?;
+    let (guard, mut here) = (moving.lock("y").acquire().await?, session(cx.url()).await?);
+    let error = fence(&mut here.begin().await?, &guard).await.unwrap_err();
+    ensure!(error.kind() == ErrorKind::Unsupported, "{error:#}");
     Ok(())
 }

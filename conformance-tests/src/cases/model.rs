@@ -25,6 +25,7 @@ async fn random_mixes_of_modes_follow_the_grant_rule(cx: Context) -> Result<()> 
             stores: &stores,
             name: format!("x{seed}"),
             queue: Vec::new(),
+            waiters_have_tokens: !cx.limits().two_stores,
         };
         let mut random = Rng::with_seed(seed);
         for step in 0..60 {
@@ -42,12 +43,13 @@ struct History<'a> {
     stores: &'a [Bare],
     name: String,
     queue: Vec<Entry<'a>>,
+    waiters_have_tokens: bool,
 }
 
 struct Entry<'a> {
     store: &'a Bare,
     claim: Claim,
-    token: Token,
+    token: Option<Token>,
 }
 
 impl History<'_> {
@@ -65,7 +67,30 @@ impl History<'_> {
             (index, false) if index < self.queue.len() => self.ask_again(index).await?,
             _ => self.arrive(random).await?,
         }
+        self.take_turns().await?;
         self.compare().await
+    }
+
+    /// Where a token comes only with the grant, those whose turn has come ask for it.
+    async fn take_turns(&mut self) -> Result<()> {
+        for index in 0..holders(self.modes()) {
+            if let Entry {
+                store,
+                claim,
+                token: None,
+            } = &self.queue[index]
+            {
+                let token = store.granted(claim).await?.token;
+                self.is_above_those_ahead(index, token)?;
+                self.queue[index].token = Some(token);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_above_those_ahead(&self, index: usize, token: Token) -> Result<()> {
+        let mut ahead = self.queue[..index].iter().flat_map(|entry| entry.token);
+        ahead.try_for_each(|ahead| rises(ahead, token))
     }
 
     async fn arrive(&mut self, random: &mut Rng) -> Result<()> {
@@ -76,14 +101,16 @@ impl History<'_> {
         let store = &self.stores[random.usize(..self.stores.len())];
         let holds = holders(self.modes().into_iter().chain([mode])) > self.queue.len();
         let token = match (store.acquire(&claim).await?, holds, claim.queues()) {
-            (Acquired::Granted(grant), true, _) => grant.token,
-            (Acquired::Queued(place), false, true) => place.token,
+            (Acquired::Granted(grant), true, _) => Some(grant.token),
+            (Acquired::Queued(place), false, true) => {
+                Some(place.token).filter(|_| self.waiters_have_tokens)
+            }
             (Acquired::Busy, false, false) => return Ok(()),
             (answer, _, queues) => bail!("a new claim ({mode}, queues: {queues}) got {answer:?}"),
         };
-        self.queue
-            .iter()
-            .try_for_each(|ahead| rises(ahead.token, token))?;
+        if let Some(token) = token {
+            self.is_above_those_ahead(self.queue.len(), token)?;
+        }
         self.queue.push(Entry {
             store,
             claim,
@@ -106,8 +133,8 @@ impl History<'_> {
             store.queued(claim).await?.token
         };
         ensure!(
-            answered == *token,
-            "the token of claim {index} went from {token} to {answered}"
+            token.is_none_or(|token| token == answered),
+            "the token of claim {index} went from {token:?} to {answered}"
         );
         Ok(())
     }
@@ -123,7 +150,7 @@ impl History<'_> {
         let expected = self
             .queue
             .iter()
-            .map(|entry| (entry.claim.mode(), Some(entry.token)));
+            .map(|entry| (entry.claim.mode(), entry.token));
         let agrees = shown.eq(expected) && status.holders.len() == holders(self.modes());
         ensure!(agrees, "the store shows {status:?}");
         Ok(())

@@ -150,7 +150,8 @@ impl StoreUrl {
         let Some((unknown, _)) = self.options().find(|(key, _)| !known.contains(key)) else {
             return Ok(());
         };
-        if self.options().any(|(_, value)| value.contains('@')) {
+        let mut from_unknown = self.options().skip_while(|(key, _)| *key != unknown);
+        if from_unknown.any(|(_, value)| value.contains('@')) {
             // The unknown option may be part of a password, so it is not repeated.
             return Err(stray_separator());
         }

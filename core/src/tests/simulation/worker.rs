@@ -12,6 +12,9 @@ use super::LONGEST;
 use super::referee::Referee;
 use crate::{Client, ErrorKind, Guard, Lock, Mode, Result};
 
+/// Without faults: five round trips of at most 8 ms, as when a client of two stores meets the marker.
+const LONGEST_CALM_ACQUIRE: Duration = Duration::from_millis(40);
+
 pub(super) async fn work(client: Client, referee: Arc<Referee>, calm: bool) {
     for _ in 0..2 {
         let plan = Plan::random();
@@ -126,7 +129,11 @@ impl Plan {
             // The store granted it less than a lease ago, and under calm only a moment ago.
             referee.note_min_hold(
                 &guard,
-                min_hold.saturating_sub(if calm { millis(10) } else { self.lease }),
+                min_hold.saturating_sub(if calm {
+                    LONGEST_CALM_ACQUIRE
+                } else {
+                    self.lease
+                }),
             );
         }
         let granted = Instant::now();
