@@ -73,8 +73,8 @@ pub async fn status(both_url: impl AsRef<str>) -> Result<MoveStatus> {
 ///
 /// # Errors
 ///
-/// [`Invalid`](crate::ErrorKind::Invalid), with nothing changed, if it sees a claim of a client that
-/// uses the old store alone. After any other error, call it again.
+/// [`Invalid`](crate::ErrorKind::Invalid) if it sees a claim of a client that uses the old store
+/// alone. A first `finish` has then changed nothing. After any other error, call it again.
 pub async fn finish(both_url: impl AsRef<str>) -> Result<String> {
     let url = parse(both_url.as_ref())?;
     Ok(url.expose_new(open(&url).await?.finish().await?))

@@ -69,8 +69,8 @@ impl<F: Fixture> Fixture for Marked<F> {
             let ([old, new], token_base) =
                 (MoveUrl::from_url(&url.parse()?)?.stores()?, TOKEN_BASE);
             for (store, marker) in [
-                (new, Marker::New { token_base }),
-                (old, Marker::Old { token_base }),
+                (new, Marker::MovedHere { token_base }),
+                (old, Marker::MovedAway { token_base }),
             ] {
                 open_unchecked(&store).await?.add_marker(marker).await?;
             }

@@ -42,9 +42,10 @@ pub(crate) async fn run(url: &str, command: MoveCommand) -> Outcome {
 
 fn describe(status: &MoveStatus) -> String {
     let step = match status.step.token_base() {
-        None => "Step 1 of 2: rolling onto both stores. Tokens come from the old store.".to_owned(),
+        None => "Started: clients are rolling onto both stores. Tokens come from the old store."
+            .to_owned(),
         Some(base) => format!(
-            "Step 2 of 2: rolling onto the new store. Tokens come from there, with token_base={base}."
+            "Finished: clients are rolling onto the new store. Tokens come from there, with token_base={base}."
         ),
     };
     let next = match (status.step, &status.in_old_alone[..]) {

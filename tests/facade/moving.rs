@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use distlock::backend::{StoreUrl, with_option};
+use distlock::backend::{Acquired, Claim, StoreUrl, with_option};
 use distlock::moving::{self, MoveStep, MoveUrl, open_unchecked};
 use distlock::testing::TestStore;
-use distlock::{Credentials, ErrorKind, Result, Token, connect, connect_lazy};
+use distlock::{Credentials, ErrorKind, Mode, Name, Result, Token, connect, connect_lazy};
 use tokio::time::{sleep, timeout};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -30,7 +30,10 @@ async fn token(url: &str) -> Result<Token> {
 }
 
 async fn is_busy(url: &str) -> Result<bool> {
-    Ok(connect(url).await?.lock("x").try_acquire().await?.is_none())
+    match connect(url).await?.lock("x").try_acquire().await? {
+        Some(guard) => guard.release().await.map(|()| false),
+        None => Ok(true),
+    }
 }
 
 #[track_caller]
@@ -160,6 +163,52 @@ async fn finish_waits_for_holders_waiters_and_minimum_holds_of_the_old_store() -
     sleep(MINUTE).await;
     moving::finish(&both).await?;
     guard.check()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_finish_still_sees_a_client_of_the_old_store() -> Result<()> {
+    let Urls { old, both, .. } = start("straggler").await?;
+    let idle_until_now = connect(&old).await?;
+    moving::finish(&both).await?;
+    let _guard = idle_until_now.lock("x").acquire().await?;
+    assert_refused(moving::finish(&both).await, ErrorKind::Invalid, "alone");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_in_the_new_store_that_dies_soon_leaves_the_old_one() -> Result<()> {
+    let Urls { old, new, both } = start("dead").await?;
+    let holder = connect(&new).await?.lock("x").acquire().await?;
+    let store = distlock::open(&both).await?;
+    let claim = Claim::new(Name::new("x")?, Mode::Exclusive, MINUTE * 60, "dies".into());
+    assert!(matches!(store.acquire(&claim).await?, Acquired::Queued(_)));
+    sleep(MINUTE).await;
+    assert!(!is_busy(&old).await?);
+
+    holder.release().await?;
+    assert!(matches!(store.acquire(&claim).await?, Acquired::Granted(_)));
+    sleep(MINUTE * 59).await;
+    assert!(is_busy(&old).await? && is_busy(&new).await?);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_request_from_before_the_marker_hides_no_holder() -> Result<()> {
+    let Urls { new, both, .. } = start("late").await?;
+    let client = connect(&both).await?;
+    moving::finish(&both).await?;
+    let guard = client.lock("x").acquire().await?;
+    let (claim, _) = guard.stored_claims().next().unwrap();
+    let late = claim.clone().with_id(claim.id().with_tag(2));
+    let new = open_unchecked(&new.parse()?).await?;
+    new.acquire(&late).await?;
+    assert_eq!(
+        client.status("x").await?.holders[0].token,
+        Some(guard.token())
+    );
+    guard.release().await?;
+    assert!(new.inspect(late.name()).await?.is_free());
+    Ok(())
 }
 
 #[tokio::test(start_paused = true)]

@@ -65,7 +65,7 @@ fn a_fleet_is_rolled(shell: &Shell, first_command: &'static str, old: &str, new:
     roll(shell, |_| "distlock", &both);
     let status = shell.out(&format!("distlock --url '{both}' move status"));
     assert!(
-        status.contains("Step 1") && status.contains("No client"),
+        status.contains("Started") && status.contains("No client"),
         "{status}"
     );
     let finished = url_from(shell, &format!("distlock --url '{both}' move finish"));

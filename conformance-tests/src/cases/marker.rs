@@ -9,8 +9,8 @@ cases! {
     it_is_no_lock_and_keeps_to_its_namespace: [Markers, List, Scratch],
 }
 
-const OLD: Marker = Marker::Old { token_base: 0 };
-const NEW: Marker = Marker::New {
+const OLD: Marker = Marker::MovedAway { token_base: 0 };
+const NEW: Marker = Marker::MovedHere {
     token_base: i64::MAX,
 };
 

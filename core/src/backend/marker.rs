@@ -21,12 +21,12 @@ const SHARD_TIMEOUT: Duration = Duration::from_secs(1);
 #[non_exhaustive]
 pub enum Marker {
     /// The locks have moved away from this store.
-    Old {
+    MovedAway {
         /// What the new store's clients add to its tokens.
         token_base: i64,
     },
     /// The locks have moved to this store.
-    New {
+    MovedHere {
         /// What its clients add to its tokens.
         token_base: i64,
     },
@@ -35,22 +35,24 @@ pub enum Marker {
 impl Marker {
     /// What the new store's clients add to its tokens.
     pub fn token_base(self) -> i64 {
-        let (Self::Old { token_base } | Self::New { token_base }) = self;
+        let (Self::MovedAway { token_base } | Self::MovedHere { token_base }) = self;
         token_base
     }
 
     /// Fails if a client with this token base may not lock in the marked store alone.
     pub fn admit(self, given_base: i64) -> Result<()> {
         match self {
-            Self::Old { .. } => Err(Error::invalid(
+            Self::MovedAway { .. } => Err(Error::invalid(
                 "these locks have moved to another store; use the URL that `distlock move finish` \
                  printed, or put this store to use again with `distlock move clear`",
             )),
-            Self::New { token_base } if given_base < token_base => Err(Error::invalid(format!(
-                "these locks have moved here from a store with higher tokens; put \
+            Self::MovedHere { token_base } if given_base < token_base => {
+                Err(Error::invalid(format!(
+                    "these locks have moved here from a store with higher tokens; put \
                  token_base={token_base} in the URL, or tokens would fall"
-            ))),
-            Self::New { .. } => Ok(()),
+                )))
+            }
+            Self::MovedHere { .. } => Ok(()),
         }
     }
 }
@@ -88,8 +90,8 @@ pub(super) fn no_markers() -> Error {
 impl fmt::Display for Marker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Old { token_base } => write!(f, "{VERSION} old {token_base}"),
-            Self::New { token_base } => write!(f, "{VERSION} new {token_base}"),
+            Self::MovedAway { token_base } => write!(f, "{VERSION} old {token_base}"),
+            Self::MovedHere { token_base } => write!(f, "{VERSION} new {token_base}"),
         }
     }
 }
@@ -100,8 +102,8 @@ impl FromStr for Marker {
     fn from_str(text: &str) -> Result<Self> {
         let (head, base) = text.rsplit_once(' ').unwrap_or_default();
         match (head.split_once(' '), base.parse()) {
-            (Some((VERSION, "old")), Ok(token_base @ 0..)) => Ok(Self::Old { token_base }),
-            (Some((VERSION, "new")), Ok(token_base @ 0..)) => Ok(Self::New { token_base }),
+            (Some((VERSION, "old")), Ok(token_base @ 0..)) => Ok(Self::MovedAway { token_base }),
+            (Some((VERSION, "new")), Ok(token_base @ 0..)) => Ok(Self::MovedHere { token_base }),
             _ => Err(Error::invalid(format!(
                 "the marker of a move, {text:?}, is damaged or from a later release; upgrade \
                  distlock, or remove it with `distlock move clear`"

@@ -29,7 +29,7 @@ impl TokenBases {
 
 /// How to show a part that holds in one store, when the other store has no part of its claim.
 ///
-/// Such a claim is between its two requests, or has lost one part. It has no valid guard.
+/// Such a claim is between its two requests, or has lost one part and so the lock.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum LoneParts {
     /// A watch must not name it as the leader.
@@ -52,7 +52,7 @@ impl BothStatuses {
     }
 
     /// The part in the new store and the tokens of a claim that holds in both.
-    pub(super) fn holder(&self, id: ClaimId) -> Option<(Part, Tokens)> {
+    pub(super) fn held_parts(&self, id: ClaimId) -> Option<(Part, Tokens)> {
         let (_, old) = *parts(&[Part::Old], &self.old.holders).get(&id)?;
         let (part, new) = *parts(&NEW_PARTS, &self.new.holders).get(&id)?;
         Some((part, tokens(old, new)?))
@@ -72,7 +72,6 @@ impl BothStatuses {
         for claim in &old.holders {
             match Part::find(&[Part::Old], &claim.id) {
                 None => holders.push(in_old(claim)?),
-                Some((id, _)) if waits_new.contains_key(&id) => {}
                 Some((id, _)) => match holds_new.get(&id) {
                     Some(&(part, other)) => {
                         let mut whole = in_old(claim)?;
@@ -82,6 +81,7 @@ impl BothStatuses {
                         whole.time_left = claim.time_left.into_iter().chain(other.time_left).min();
                         holders.push(whole);
                     }
+                    None if waits_new.contains_key(&id) => {}
                     None => lone.push(in_old(claim)?),
                 },
             }
@@ -108,8 +108,12 @@ impl BothStatuses {
 }
 
 /// Whether a claim in the old store is from a client that takes its locks in both.
-pub(super) fn is_in_both(claim: &ClaimStatus) -> bool {
+pub(super) fn is_old_part(claim: &ClaimStatus) -> bool {
     Part::find(&[Part::Old], &claim.id).is_some()
+}
+
+pub(super) fn is_new_part(claim: &ClaimStatus) -> bool {
+    Part::find(&NEW_PARTS, &claim.id).is_some()
 }
 
 fn parts<'a>(
@@ -120,7 +124,10 @@ fn parts<'a>(
         let (id, part) = Part::find(kinds, &claim.id)?;
         Some((id, (part, claim)))
     };
-    claims.iter().filter_map(as_part).collect()
+    // A late request can add the earlier part beside the one that counts, which so goes in last.
+    let mut found = Vec::from_iter(claims.iter().filter_map(as_part));
+    found.sort_by_key(|&(_, (part, _))| part == Part::NewAfterMarker);
+    found.into_iter().collect()
 }
 
 fn tokens(old: &ClaimStatus, new: &ClaimStatus) -> Option<Tokens> {

@@ -47,17 +47,20 @@ impl MarkerReader {
     pub(super) async fn read(&self) -> Result<MoveStep> {
         let (old, new) = try_join(self.old.marker(), self.new.marker()).await?;
         let in_old = match old {
-            Some(Marker::Old { token_base }) => Some(token_base),
-            Some(earlier_move) => earlier_move.admit(self.old.token_base()).map(|()| None)?,
+            Some(Marker::MovedAway { token_base }) => Some(token_base),
+            Some(from_earlier_move) => {
+                from_earlier_move.admit(self.old.token_base())?;
+                None
+            }
             None => None,
         };
         match (in_old, new) {
-            (_, Some(Marker::Old { .. })) => Err(Error::invalid(
-                "an earlier move took these locks away from the new store; to move them back, \
-                 first run `distlock move clear` with that store's URL",
+            (_, Some(Marker::MovedAway { .. })) => Err(Error::invalid(
+                "a finished move has taken these locks away from the new store; use the URL that \
+                 it printed, or to move them back, first run `distlock move clear` on that store",
             )),
             (None, None) => Ok(MoveStep::Started),
-            (Some(token_base), None) | (None, Some(Marker::New { token_base })) => {
+            (Some(token_base), None) | (None, Some(Marker::MovedHere { token_base })) => {
                 Ok(MoveStep::MarkedInOne { token_base })
             }
             (Some(token_base), Some(new)) if token_base == new.token_base() => {

@@ -17,11 +17,20 @@ const KEEP_PAST_LEASE: Duration = Duration::from_secs(60);
 pub(super) struct Record {
     /// The part that was last sent to the new store.
     pub(super) new_part: Option<Part>,
+    /// Whether the marker appeared while the claim was being acquired.
+    pub(super) has_changed_part: bool,
     /// Set once the claim has been granted.
     pub(super) tokens: Option<Tokens>,
     /// A release can succeed in one store, and be sent again because it failed in the other.
     pub(super) removed_from_old: bool,
     pub(super) removed_from_new: bool,
+}
+
+impl Record {
+    pub(super) fn change_part(&mut self) {
+        (self.new_part, self.tokens) = (Some(Part::NewAfterMarker), None);
+        self.has_changed_part = true;
+    }
 }
 
 #[derive(Default)]
@@ -50,8 +59,8 @@ impl Records {
         *record
     }
 
-    /// The claim's record, which is kept for another lease.
-    pub(super) fn read(&self, claim: &Claim) -> Record {
+    /// Keeps the claim's record for another lease, and gives it.
+    pub(super) fn keep(&self, claim: &Claim) -> Record {
         self.update(claim, |_| {})
     }
 

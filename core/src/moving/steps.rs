@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::inspect::is_in_both;
+use super::inspect::is_old_part;
 use super::markers::MoveStep;
 use super::two_stores::{TwoStores, one_store_twice};
 use crate::backend::Marker;
@@ -45,7 +45,7 @@ pub struct MoveStatus {
     /// How far it has come.
     pub step: MoveStep,
     /// The claims of clients that use the old store alone, by lock, as seen within two seconds.
-    /// A client that is idle for so long is not seen.
+    /// A client that neither holds nor waits in that time is not seen.
     pub in_old_alone: Vec<LockStatus>,
 }
 
@@ -60,14 +60,15 @@ impl Move {
     ///
     /// Gives a sentence for each thing that the new store lacks, and each of its unsafe settings.
     pub async fn start(&self) -> Result<Vec<String>> {
-        if let MoveStep::MarkedInOne { .. } = self.step().await? {
+        let step = self.step().await?;
+        self.require_two_stores().await?;
+        if let MoveStep::MarkedInOne { .. } = step {
             return Err(Error::invalid(
                 "one of the two stores has the marker of a finished move; if that is this move, run \
                  `distlock move finish` again, and otherwise `distlock move clear` with that \
                  store's URL",
             ));
         }
-        self.require_two_stores().await?;
         let TwoStores { old, new, .. } = &self.stores;
         // `finish` will need this right, and by then the fleet has been rolled.
         self.client
@@ -102,25 +103,27 @@ impl Move {
     /// Writes the marker to both stores, and gives the `token_base` for the new store's URL.
     ///
     /// From then on tokens come from the new store. It is refused as
-    /// [`Invalid`](crate::ErrorKind::Invalid), with nothing changed, if it sees a claim of a client
-    /// that uses the old store alone.
+    /// [`Invalid`](crate::ErrorKind::Invalid) if it sees a claim of a client that uses the old store
+    /// alone. That changes nothing, except that a marker which is in one store is copied to the other.
     pub async fn finish(&self) -> Result<i64> {
-        if self.step().await? == MoveStep::Started {
-            self.require_two_stores().await?;
-            refuse_any(&self.search_old_store().await?)?;
-        }
+        // A client that knows of the marker already cannot be held up by its own earlier part.
+        self.step().await?;
+        self.require_two_stores().await?;
         let guard = self.lock(FINISH_LOCK).wait(FINISH_WAIT).acquire().await?;
+        let nobody_is_alone = refuse_any(&self.search_old_store().await?);
         let token_base = match self.step().await?.token_base() {
             Some(written) => written,
-            None => self.measure_base(&guard)?,
+            None => nobody_is_alone
+                .clone()
+                .and_then(|()| self.measure_base(&guard))?,
         };
-        // The new store's copy goes first. If another `finish` got there after all, its base counts.
+        // The new store keeps the first marker that it is given, so that one's base is used for both.
         let TwoStores { old, new, .. } = &self.stores;
-        let token_base = self.mark(new, Marker::New { token_base }).await?;
-        self.mark(old, Marker::Old { token_base }).await?;
+        let token_base = self.mark(new, Marker::MovedHere { token_base }).await?;
+        self.mark(old, Marker::MovedAway { token_base }).await?;
         // The markers are written, so a failure here would mislead. The lock then expires.
         _ = guard.release().await;
-        Ok(token_base.max(new.token_base()))
+        nobody_is_alone.map(|()| token_base.max(new.token_base()))
     }
 
     async fn step(&self) -> Result<MoveStep> {
@@ -145,7 +148,7 @@ impl Move {
         } = &self.stores;
         let tokens = guard
             .stored_claims()
-            .find_map(|(it, _)| records.read(it).tokens);
+            .find_map(|(it, _)| records.keep(it).tokens);
         let tokens = tokens.ok_or_else(|| Error::unavailable("the move's own lock was lost"))?;
         let base = token_base_between(tokens.old.raised_by(old.token_base())?, tokens.new)?;
         Ok(base.max(new.token_base()))
@@ -154,7 +157,7 @@ impl Move {
     /// Gives the base of the marker that the store ends up with.
     async fn mark(&self, store: &dyn DistLock, marker: Marker) -> Result<i64> {
         let client = &self.client;
-        let is_old = |marker| matches!(marker, Marker::Old { .. });
+        let is_old = |marker| matches!(marker, Marker::MovedAway { .. });
         loop {
             match client.with_retries(|| store.marker()).await? {
                 None => client.with_retries(|| store.add_marker(marker)).await?,
@@ -173,8 +176,8 @@ impl Move {
             let list = || old.list("", cursor.as_deref());
             let page = self.client.with_retries(list).await?;
             for mut lock in page.locks {
-                lock.holders.retain(|claim| !is_in_both(claim));
-                lock.waiters.retain(|claim| !is_in_both(claim));
+                lock.holders.retain(|claim| !is_old_part(claim));
+                lock.waiters.retain(|claim| !is_old_part(claim));
                 for token in
                     (lock.holders.iter_mut().chain(&mut lock.waiters)).flat_map(|it| &mut it.token)
                 {
@@ -209,9 +212,9 @@ fn refuse_any(in_old_alone: &[LockStatus]) -> Result<()> {
     match Vec::from_iter(claims.take(CLAIMS_NAMED)).join(", ") {
         none if none.is_empty() => Ok(()),
         some => Err(Error::invalid(format!(
-            "the move is not finished, since clients still use the old store alone: {some}; roll \
-             them onto the URL for both, and let their minimum holds and tickets end; `distlock \
-             move status` lists them all"
+            "cannot finish while clients use the old store alone: {some}; roll them onto the URL \
+             for both, and let their minimum holds and tickets end; `distlock move status` lists \
+             them all"
         ))),
     }
 }

@@ -7,10 +7,12 @@ use std::time::Duration;
 use futures_util::future::{join, join_all, try_join, try_join_all};
 use tokio::runtime::Handle;
 
-use super::inspect::{BothStatuses, IN_NEW, IN_OLD, LoneParts, TokenBases, is_in_both};
+use super::inspect::{
+    BothStatuses, IN_NEW, IN_OLD, LoneParts, TokenBases, is_new_part, is_old_part,
+};
 use super::markers::{MarkerReader, MoveStep};
 use super::part::{NEW_PARTS, Part, Tokens};
-use super::records::Records;
+use super::records::{Record, Records};
 use crate::backend::{
     Acquired, Batcher, Claim, DIAL_TIMEOUT, Grant, Page, Place, Release, Released, Renewal,
     Renewed, StoreIdentity, Wake, async_trait, within,
@@ -122,14 +124,20 @@ impl TwoStores {
 
     /// The second half of an acquire. It never releases the part in the old store: that request
     /// could arrive after the next try had been granted. The client releases what it gives up.
-    async fn acquire_in_new(&self, claim: &Claim, old: Grant) -> Result<Acquired> {
+    async fn acquire_in_new(&self, claim: &Claim, mut old: Grant) -> Result<Acquired> {
         let first_part = match self.has_seen_marker() {
             true => Part::NewAfterMarker,
             false => Part::NewBeforeMarker,
         };
-        let record = (self.records).update(claim, |it| _ = it.new_part.get_or_insert(first_part));
-        let mut part = record.new_part.unwrap_or(first_part);
-        loop {
+        let (part, tokens, new) = loop {
+            let record =
+                (self.records).update(claim, |it| _ = it.new_part.get_or_insert(first_part));
+            let part = record.new_part.unwrap_or(first_part);
+            if record.has_changed_part {
+                // At every try, since a late request can bring the earlier part back.
+                let earlier = Release::new(Part::NewBeforeMarker.of(claim), Duration::ZERO);
+                self.new.release(&earlier).await?;
+            }
             let new = match self.new.acquire(&part.of(claim)).await? {
                 Acquired::Granted(grant) => grant,
                 Acquired::Queued(mut place) => {
@@ -143,20 +151,24 @@ impl TwoStores {
                 new: new.token,
             };
             // The marker is read after both grants. So if an earlier holder saw it, this one does.
-            let is_resent = record.tokens == Some(tokens);
-            if part == Part::NewBeforeMarker && !is_resent && self.is_marked().await? {
-                self.records.update(claim, |it| it.tokens = None);
-                let outdated = Release::new(part.of(claim), Duration::ZERO);
-                self.new.release(&outdated).await?;
-                part = Part::NewAfterMarker;
-                self.records.update(claim, |it| it.new_part = Some(part));
-                continue;
+            let was_granted_before = record.tokens == Some(tokens);
+            if part == Part::NewAfterMarker || was_granted_before || !self.is_marked().await? {
+                break (part, tokens, new);
             }
-            self.records.update(claim, |it| it.tokens = Some(tokens));
-            let token = self.token_bases().token(part, tokens)?;
-            let validity = old.validity.min(new.validity);
-            return Ok(Acquired::Granted(Grant::new(token, validity)));
+            self.records.update(claim, Record::change_part);
+        };
+        if claim.granted_lease() > claim.waiting_lease() {
+            old = match self.old.acquire(&Part::Old.of(claim)).await? {
+                Acquired::Granted(extended) if extended.token == old.token => extended,
+                _ => return self.queued(Place::new(old.token, old.validity)),
+            };
         }
+        self.records.update(claim, |it| it.tokens = Some(tokens));
+        let token = self.token_bases().token(part, tokens)?;
+        Ok(Acquired::Granted(Grant::new(
+            token,
+            old.validity.min(new.validity),
+        )))
     }
 
     /// `place` has the old store's token. A grant that one store announces is a reason to ask again.
@@ -167,15 +179,15 @@ impl TwoStores {
     }
 
     /// How a claim holds in the two stores, if it does.
-    async fn holder(&self, claim: &Claim) -> Result<Option<(Part, Tokens)>> {
-        let record = self.records.read(claim);
+    async fn held_parts(&self, claim: &Claim) -> Result<Option<(Part, Tokens)>> {
+        let record = self.records.keep(claim);
         if claim.is_from_ticket() {
             // Another process may release it, and its lease may be weeks.
             self.records.remove(claim);
         }
         match record.new_part.zip(record.tokens) {
             Some(known) => Ok(Some(known)),
-            None => Ok(self.read(claim.name()).await?.holder(claim.id())),
+            None => Ok(self.read(claim.name()).await?.held_parts(claim.id())),
         }
     }
 
@@ -215,7 +227,13 @@ impl TwoStores {
 #[async_trait]
 impl DistLock for TwoStores {
     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
-        match self.old.acquire(&Part::Old.of(claim)).await? {
+        // It may yet have to wait in the new store, and a waiter that dies must soon expire.
+        let waiting = Part::Old.of(claim).with_lease(claim.waiting_lease());
+        match self
+            .old
+            .acquire(&waiting.with_min_hold(Duration::ZERO))
+            .await?
+        {
             Acquired::Granted(old) => {
                 (self.acquire_in_new(claim, old).await).map_err(|error| error.with_unsent(false))
             }
@@ -225,7 +243,7 @@ impl DistLock for TwoStores {
     }
 
     async fn renew(&self, renewal: &Renewal) -> Result<Renewed> {
-        let Some((new_part, tokens)) = self.holder(&renewal.claim).await? else {
+        let Some((new_part, tokens)) = self.held_parts(&renewal.claim).await? else {
             return Ok(Renewed::Gone);
         };
         if self.token_bases().token(new_part, tokens)? != renewal.token {
@@ -236,7 +254,7 @@ impl DistLock for TwoStores {
         let (old, new) = (of(Part::Old, tokens.old), of(new_part, tokens.new));
         match join(self.old.renew(&old), self.new.renew(&new)).await {
             (Ok(Renewed::Gone), _) | (_, Ok(Renewed::Gone)) => Ok(Renewed::Gone),
-            (old, new) => Ok(match both(old, new)? {
+            (old, new) => Ok(match both_answers(old, new)? {
                 (Renewed::ValidFor(old), Renewed::ValidFor(new)) => Renewed::ValidFor(old.min(new)),
                 _ => Renewed::Gone,
             }),
@@ -245,7 +263,9 @@ impl DistLock for TwoStores {
 
     async fn release(&self, release: &Release) -> Result<Released> {
         let claim = &release.claim;
-        let new_parts = match &self.records.read(claim).new_part {
+        let record = self.records.keep(claim);
+        let new_parts = match &record.new_part {
+            Some(_) if record.has_changed_part => &NEW_PARTS,
             Some(sent) => &[*sent][..],
             None if claim.is_from_ticket() || self.has_seen_marker() => &NEW_PARTS,
             None => &[Part::NewBeforeMarker],
@@ -259,7 +279,7 @@ impl DistLock for TwoStores {
             record.removed_from_old |= matches!(old, Ok(true));
             record.removed_from_new |= matches!(new, Ok(true));
         });
-        both(old, new)?;
+        both_answers(old, new)?;
         self.records.remove(claim);
         // A holder that has lost either part has lost the lock. A waiter may have only one.
         Ok(released(
@@ -312,7 +332,7 @@ impl DistLock for TwoStores {
 
     async fn ping(&self, name: &Name) -> Result<()> {
         let (old, new) = join(self.old.ping(name), self.new.ping(name)).await;
-        both(old, new).map(drop)
+        both_answers(old, new).map(drop)
     }
 
     fn reconnect(&self) {
@@ -329,7 +349,7 @@ impl DistLock for TwoStores {
     async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
         let (old, new) =
             try_join(self.old.inspect_many(names), self.new.inspect_many(names)).await?;
-        let pair = |(old, new)| both(old, new).map(|(old, new)| BothStatuses { old, new });
+        let pair = |(old, new)| both_answers(old, new).map(|(old, new)| BothStatuses { old, new });
         let locks = Vec::from_iter(old.into_iter().zip(new).map(pair));
         self.read_marker_for(locks.iter().flatten()).await?;
         let merge = |lock: Result<BothStatuses>| lock?.merge(self.token_bases(), LoneParts::Wait);
@@ -358,7 +378,10 @@ impl DistLock for TwoStores {
         for (listed, other) in page.locks.into_iter().zip(others) {
             match other {
                 Ok(new) if store == IN_OLD => locks.push(BothStatuses { old: listed, new }),
-                Ok(old) if old.holders.iter().any(is_in_both) => {}
+                // The first pass has shown it.
+                Ok(old)
+                    if old.holders.iter().any(is_old_part)
+                        && listed.holders.iter().all(is_new_part) => {}
                 Ok(old) => locks.push(BothStatuses { old, new: listed }),
                 // As on one store, a lock that cannot be parsed is left out.
                 Err(error) if error.kind() == ErrorKind::Invalid => {}
@@ -389,7 +412,7 @@ impl DistLock for TwoStores {
             store.evict(name, &part.id(id).to_string()).await
         };
         let (old, new) = self.remove(&NEW_PARTS, evict).await;
-        let (old, new) = both(old, new).map_err(|error| error.with_unsent(false))?;
+        let (old, new) = both_answers(old, new).map_err(|error| error.with_unsent(false))?;
         Ok(released(old || new))
     }
 
@@ -406,7 +429,7 @@ impl DistLock for TwoStores {
 }
 
 /// Both answers, or the error that says more. That is unsent only if no failed request was sent.
-fn both<T>(old: Result<T>, new: Result<T>) -> Result<(T, T)> {
+fn both_answers<T>(old: Result<T>, new: Result<T>) -> Result<(T, T)> {
     match (old, new) {
         (Err(old), Err(new)) => {
             let is_unsent = old.is_unsent() && new.is_unsent();

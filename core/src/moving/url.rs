@@ -74,11 +74,17 @@ impl MoveUrl {
             ));
         };
         url.allow_options(&["old", "new"])?;
-        let in_namespace = |store: String| match url.scope().namespace() {
-            Some(shared) => with_option(&store, NAMESPACE, Some(shared)),
-            None => store,
+        let Some(shared) = url.scope().namespace() else {
+            return Self::new(&old, &new);
         };
-        Self::new(&in_namespace(old), &in_namespace(new))
+        if namespace(&old).or(namespace(&new)).is_some() {
+            return Err(Error::invalid(
+                "the two stores have namespaces of their own, so the URL for both cannot have one; \
+                 run `distlock check` on each store's URL",
+            ));
+        }
+        let [old, new] = [old, new].map(|store| with_option(&store, NAMESPACE, Some(shared)));
+        Self::new(&old, &new)
     }
 
     /// The URLs of the old store and of the new.
@@ -101,10 +107,6 @@ impl MoveUrl {
 
     /// The URL for both stores, with their passwords.
     pub fn expose(&self) -> String {
-        let namespace = |text| {
-            let url = StoreUrl::parse(text).ok()?;
-            url.scope().namespace().map(str::to_owned)
-        };
         let shared = namespace(&self.old).filter(|it| Some(it) == namespace(&self.new).as_ref());
         let [old, new] = [&self.old, &self.new].map(|url| match shared {
             Some(_) => with_option(url, NAMESPACE, None),
@@ -119,6 +121,11 @@ impl MoveUrl {
     pub fn expose_new(&self, token_base: i64) -> String {
         with_option(&self.new, "token_base", Some(&token_base.to_string()))
     }
+}
+
+fn namespace(url: &str) -> Option<String> {
+    let url = StoreUrl::parse(url).ok()?;
+    url.scope().namespace().map(str::to_owned)
 }
 
 impl fmt::Debug for MoveUrl {

@@ -12,8 +12,8 @@ use super::LONGEST;
 use super::referee::Referee;
 use crate::{Client, ErrorKind, Guard, Lock, Mode, Result};
 
-/// Without faults: five round trips of at most 8 ms, as when a client of two stores meets the marker.
-const LONGEST_CALM_ACQUIRE: Duration = Duration::from_millis(40);
+/// Without faults: six round trips of at most 8 ms, as when a client of two stores meets the marker.
+const LONGEST_CALM_ACQUIRE: Duration = Duration::from_millis(48);
 
 pub(super) async fn work(client: Client, referee: Arc<Referee>, calm: bool) {
     for _ in 0..2 {
