@@ -1,7 +1,9 @@
-//! The same locks for threaded programs with no async runtime.
+//! The same locks for threaded programs with no async runtime. Needs the feature `blocking`.
 //!
 //! Each type here mirrors the async one of the same name, whose docs have the details. The calls
 //! block their thread, and panic on a thread that is running async tasks.
+//!
+//! # Take a lock from a thread
 //!
 //! ```
 //! # fn main() -> distlock::Result<()> {

@@ -10,9 +10,45 @@ use futures_util::future::try_join;
 
 /// Connects to the store that a URL names, and makes a client with the default settings.
 ///
-/// The scheme picks the store, whose feature must be enabled. A server that cannot be reached or
-/// refuses the login is reported here, and so is a URL that a finished [move](crate::moving) has
-/// outdated. Cancelling this leaves nothing behind.
+/// The scheme picks the store, whose [feature](crate#features) must be enabled:
+///
+/// | Store | URL |
+/// |---|---|
+/// | Redis, Valkey | `redis://:secret@cache:6379` |
+/// | PostgreSQL | `postgres://app:secret@db/shop` |
+/// | MySQL, MariaDB | `mysql://app:secret@db/shop` |
+/// | etcd | `etcd://a:2379,b:2379` |
+/// | ZooKeeper | `zookeeper://a:2181,b:2181` |
+/// | SQLite, for one host | `sqlite://locks.db` |
+/// | Memory, for tests | `memory://` for a new store, or `memory://NAME` to share one in the process |
+///
+/// Every URL takes `namespace=`, which keeps one application's locks apart from another's.
+///
+/// # Errors
+///
+/// - [`Unavailable`](crate::ErrorKind::Unavailable) if the server cannot be reached. To start without
+///   it, use [`connect_lazy`].
+/// - [`Denied`](crate::ErrorKind::Denied) if it refuses the login.
+/// - [`Invalid`](crate::ErrorKind::Invalid) for a bad URL, or one that a finished
+///   [move](crate::moving) has outdated.
+/// - [`Unsupported`](crate::ErrorKind::Unsupported) if the store's feature is not enabled.
+///
+/// # Cancel safety
+///
+/// Cancelling this leaves nothing behind.
+///
+/// # Keep two applications apart
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> distlock::Result<()> {
+/// let shop = distlock::connect("memory://locks?namespace=shop").await?;
+/// let blog = distlock::connect("memory://locks?namespace=blog").await?;
+///
+/// let _held = shop.lock("deploy").acquire().await?;
+/// assert!(blog.lock("deploy").try_acquire().await?.is_some());
+/// # Ok(()) }
+/// ```
 pub async fn connect(url: impl AsRef<str>) -> Result<Client> {
     Client::builder(open(url).await?).build()
 }

@@ -1,7 +1,11 @@
-//! The etcd backend of distlock: one leased key per claim, in the layout of `etcdctl lock`.
+//! The etcd backend of distlock, which stores locks as `etcdctl lock` does.
 //!
-//! Applications enable the `etcd` feature of the `distlock` crate and connect to an `etcd://` or
-//! `etcds://` URL. Building this crate needs `protoc`.
+//! Use it for locks that survive the loss of a server. Leases are at least 2 s, and building this
+//! crate needs `protoc`.
+//!
+//! An application enables the `etcd` feature of the `distlock` crate, and connects to a URL such as
+//! `etcd://a:2379,b:2379`. Depend on this crate only to pass the driver's own settings
+//! to [`EtcdStore::with_options`].
 
 mod acquire;
 mod batch;

@@ -1,10 +1,16 @@
 //! The PostgreSQL backend of distlock.
 //!
-//! Applications reach it through the `postgres` feature of the `distlock` crate and a `postgres://`
-//! or `postgresql://` URL. [`fence`] ties a lock to the application's own transaction.
+//! Use it for durable locks in a database that you already run, even behind a pooler. [`fence()`] ties a
+//! lock to your own transaction. A failover to an asynchronous standby can forget a lock.
 //!
-//! Each claim is a row with a lease, and a function in the database applies a batch of requests.
-//! These rules keep the queues right:
+//! An application enables the `postgres` feature of the `distlock` crate, and connects to a URL such as
+//! `postgres://app:secret@db/shop`. Depend on this crate only to pass the driver's own settings
+//! to [`PostgresStore::with_options`].
+//!
+//! # How it works
+//!
+//! Each claim, or request for a lock, is a row with a lease. A function in the database applies a
+//! batch of requests. These rules keep the queues right:
 //!
 //! - A claim is added or deleted under the row lock of its token counter, so a lock's claims commit
 //!   in the order of their tokens, and a release never misses a waiter.

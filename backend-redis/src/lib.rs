@@ -1,7 +1,12 @@
 //! The Redis and Valkey backend of distlock: one server, Sentinel or Cluster, version 7 or later.
 //!
-//! Applications enable the `redis` feature of the `distlock` crate and connect by URL. Locks are
-//! stored as Redisson's `RLock` is, so a Rust service and a Java service can share one.
+//! Use it for speed, or to share a lock with a Java service: locks are stored as Redisson's `RLock`
+//! is. A restart or failover can forget a lock, unless the URL sets `restart_grace` and
+//! `min_replicas`.
+//!
+//! An application enables the `redis` feature of the `distlock` crate, and connects to a URL such as
+//! `redis://cache?namespace=shop`. Depend on this crate only to pass the driver's own settings
+//! to [`RedisStore::from_client`].
 
 mod address;
 mod batch;

@@ -47,6 +47,21 @@ impl fmt::Display for ErrorKind {
 /// A failure: its [kind](Error::kind), the lock it concerns, and the driver's error as its source.
 ///
 /// `{}` prints what went wrong, and the remedy if there is one. `{:#}` adds the sources.
+///
+/// # Act on the kind
+///
+/// ```
+/// # use distlock_core::{Client, ErrorKind, MemoryStore};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> distlock_core::Result<()> {
+/// # let locks = Client::new(MemoryStore::new())?;
+/// let error = locks.lock("").acquire().await.unwrap_err();
+/// match error.kind() {
+///     ErrorKind::TimedOut | ErrorKind::Unavailable => println!("try again later"),
+///     _ => println!("giving up: {error:#}"),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Details>);

@@ -1,7 +1,9 @@
 //! The core of distlock: the [`DistLock`] trait, the [`Client`] on top of it, and [`MemoryStore`].
 //!
-//! Applications depend on the `distlock` crate, which re-exports this one and adds the stores.
-//! Backends depend on this crate alone, and start at [`backend`].
+//! Depend on this crate to write a backend for a store of your own, starting at [`DistLock`]. It also
+//! suits a library that is handed a [`Client`], and should not choose the store.
+//!
+//! An application depends on the `distlock` crate, which re-exports this one and adds the stores.
 
 pub mod backend;
 mod client;

@@ -16,7 +16,9 @@ use crate::{DistLock, Error, LockStatus, Name, Result, Token};
 /// Locks in this process's memory: the contract in its plainest form, and a store for unit tests.
 ///
 /// It follows tokio's clock, so a test with paused time can let a lease run out at once. Clones
-/// share their locks.
+/// share their locks. For outages and lost locks, use [`TestStore`](crate::testing::TestStore).
+///
+/// # Play two hosts in one test
 ///
 /// ```
 /// # use distlock_core::{Client, MemoryStore};

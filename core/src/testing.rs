@@ -1,4 +1,8 @@
 //! A store with faults on demand, for testing programs that use locks.
+//!
+//! Have your code take a [`Client`], and give it one of a [`TestStore`]. Mark the test with
+//! `#[tokio::test(start_paused = true)]`, which needs tokio's `test-util` feature, so that leases and
+//! timeouts take no real time. A test that needs no faults can connect to `memory://`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +18,8 @@ use crate::{Client, DistLock, Error, MemoryStore, Name, Result};
 ///
 /// It follows tokio's clock, so with that paused an outage of an hour takes no time. Clones share
 /// their locks and their faults.
+///
+/// # Lose a lock in an outage
 ///
 /// ```
 /// # use distlock_core::{ErrorKind, testing::TestStore};

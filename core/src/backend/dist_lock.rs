@@ -12,11 +12,15 @@ use super::{
 };
 use crate::{Error, LockStatus, Name, Result};
 
-/// A store of locks.
+/// A store of locks. Implement it to keep locks in a server that distlock does not know. To take
+/// locks, use a [`Client`].
 ///
-/// A lock is a named first-come, first-served queue of [claims](Claim), and [`holders`] says which
-/// of them hold. The three required methods give a correct exclusive lock. The [`Client`] does the
-/// rest: deadlines, retries, the watchdog, reentrancy and clean-up after cancellation.
+/// A [claim](Claim) is one request for a lock, with an id that is never reused. A lock is a named
+/// first-come, first-served queue of claims, and [`holders`] says which of them hold. The three
+/// required methods give a correct exclusive lock. The client does the rest: deadlines, retries, the
+/// watchdog, reentrancy and clean-up after cancellation.
+///
+/// # Errors and cancellation
 ///
 /// Each method is one exchange with the store, and:
 ///
@@ -29,6 +33,92 @@ use crate::{Error, LockStatus, Name, Result};
 ///
 /// The watchdog starts the renewals that are due together at the same moment, so a [`Batcher`]
 /// turns them into few round trips.
+///
+/// # Write a store
+///
+/// A map stands in for the server here. What is done under its mutex, a real store must do in one
+/// atomic step, and by its own clock. The `distlock-conformance` crate tests the result.
+///
+/// ```
+/// use std::collections::HashMap;
+/// use std::sync::{Mutex, MutexGuard};
+///
+/// use distlock_core::backend::{
+///     Acquired, Claim, ClaimId, Grant, Release, Released, Renewal, Renewed, async_trait,
+/// };
+/// use distlock_core::{Client, DistLock, Name, Result, Token};
+/// use tokio::time::Instant;
+///
+/// #[derive(Default)]
+/// struct MapStore(Mutex<Server>);
+///
+/// #[derive(Default)]
+/// struct Server {
+///     holders: HashMap<Name, Holder>,
+///     last_token: i64,
+/// }
+///
+/// struct Holder {
+///     id: ClaimId,
+///     token: Token,
+///     expires: Instant,
+/// }
+///
+/// impl MapStore {
+///     /// The server, without the claims that have expired.
+///     fn server(&self) -> MutexGuard<'_, Server> {
+///         let mut server = self.0.lock().unwrap();
+///         server.holders.retain(|_, holder| holder.expires > Instant::now());
+///         server
+///     }
+/// }
+///
+/// #[async_trait]
+/// impl DistLock for MapStore {
+///     async fn acquire(&self, claim: &Claim) -> Result<Acquired> {
+///         let Server { holders, last_token } = &mut *self.server();
+///         let expires = Instant::now() + claim.lease();
+///         let holder = holders.entry(claim.name().clone()).or_insert_with(|| {
+///             *last_token += 1;
+///             Holder { id: claim.id(), token: Token::new(*last_token), expires }
+///         });
+///         // A request that is sent twice finds its own claim, and gets the same token.
+///         if holder.id != claim.id() {
+///             return Ok(Acquired::Busy);
+///         }
+///         holder.expires = holder.expires.max(expires);
+///         Ok(Acquired::Granted(Grant::new(holder.token, claim.lease())))
+///     }
+///
+///     async fn renew(&self, Renewal { claim, token, .. }: &Renewal) -> Result<Renewed> {
+///         Ok(match self.server().holders.get_mut(claim.name()) {
+///             Some(holder) if holder.id == claim.id() && holder.token == *token => {
+///                 holder.expires = holder.expires.max(Instant::now() + claim.lease());
+///                 Renewed::ValidFor(claim.lease())
+///             }
+///             _ => Renewed::Gone,
+///         })
+///     }
+///
+///     async fn release(&self, Release { claim, .. }: &Release) -> Result<Released> {
+///         let holders = &mut self.server().holders;
+///         if holders.get(claim.name()).is_none_or(|holder| holder.id != claim.id()) {
+///             return Ok(Released::Gone);
+///         }
+///         holders.remove(claim.name());
+///         Ok(Released::Removed)
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<()> {
+/// let locks = Client::new(MapStore::default())?;
+/// let guard = locks.lock("report").acquire().await?;
+/// assert!(locks.lock("report").try_acquire().await?.is_none());
+/// guard.renew().await?;
+/// guard.release().await?;
+/// # Ok(()) }
+/// ```
 ///
 /// # Wrapping a store
 ///

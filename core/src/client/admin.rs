@@ -16,15 +16,32 @@ use crate::{ClaimStatus, DistLock, LockStatus, Mode, Name, Result, Token};
 const HEALTH_TRIES: u64 = 2;
 
 impl Client {
-    /// Whether the store answers, and lets this client use its locks: for a readiness probe.
+    /// Whether the store answers, and lets this client use its locks.
     ///
-    /// It is one small request that takes no lock and changes nothing, so it is safe to cancel. It
-    /// does not ride out an outage: it fails after a second try, and within the client's
+    /// It does not ride out an outage: it fails after a second try, and within the client's
     /// [timeout](crate::ClientBuilder::timeout).
     ///
-    /// The error is [`Unavailable`](crate::ErrorKind::Unavailable) if the store cannot be reached,
-    /// [`Denied`](crate::ErrorKind::Denied) if it refuses the login or its rights, and
-    /// [`Invalid`](crate::ErrorKind::Invalid) after a [`shutdown`](Self::shutdown).
+    /// # Errors
+    ///
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the store cannot be reached.
+    /// - [`Denied`](crate::ErrorKind::Denied) if it refuses the login or its rights.
+    /// - [`Invalid`](crate::ErrorKind::Invalid) after a [`shutdown`](Self::shutdown).
+    ///
+    /// # Cancel safety
+    ///
+    /// It is one small request that takes no lock and changes nothing, so it is safe to cancel.
+    ///
+    /// # Answer a readiness probe
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let status = if locks.health().await.is_ok() { 200 } else { 503 };
+    /// assert_eq!(status, 200);
+    /// # Ok(()) }
+    /// ```
     pub async fn health(&self) -> Result<()> {
         let (requests, until) = (&self.shared.requests, Instant::now() + self.shared.timeout);
         if self.shared.claims.is_closed() {
@@ -40,6 +57,25 @@ impl Client {
     }
 
     /// Who holds a lock and who waits for it. Cancelling this changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the store does not answer within the client's
+    /// [timeout](crate::ClientBuilder::timeout). A lock that was never taken is free, and no error.
+    ///
+    /// # Find who holds a stuck lock
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// # let _hung = locks.lock("deploy").acquire().await?;
+    /// for holder in locks.status("deploy").await?.holders {
+    ///     println!("{:?} asked for it {:?} ago", holder.label, holder.age);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn status(&self, name: impl AsRef<str>) -> Result<LockStatus> {
         let name = Name::new(name.as_ref())?;
         let status = self
@@ -50,6 +86,23 @@ impl Client {
     }
 
     /// The locks that are held and whose names start with `prefix`, a page at a time.
+    ///
+    /// # Show every held order
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// # let _held = locks.lock("order/7").acquire().await?;
+    /// let mut listing = locks.list("order/");
+    /// while let Some(page) = listing.next_page().await? {
+    ///     for lock in page {
+    ///         println!("{} has {} waiters", lock.name, lock.waiters.len());
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn list(&self, prefix: impl Into<String>) -> Listing {
         Listing {
             client: self.clone(),
@@ -61,9 +114,33 @@ impl Client {
 
     /// Removes a lock's holders, or only the one with this token, and returns those it removed.
     ///
-    /// The next waiter gets in at once, but the old holder hears only at its next renewal: use this
-    /// when it is known to be dead, or when writes are fenced. If cancelled, this may have removed
-    /// some of the holders. If an answer is lost, a holder that left by itself just then is returned too.
+    /// The next waiter gets in at once, but the old holder hears only at its next renewal. So use this
+    /// when it is known to be dead, or when writes are [fenced](crate::Hold::token). If the store's
+    /// answer is lost, a holder that left by itself just then is returned too.
+    ///
+    /// # Errors
+    ///
+    /// As for [`status`](Self::status). With no such holder, the result is empty.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this fails or is cancelled, it may have removed some of the holders.
+    ///
+    /// # Evict the holder that you looked at
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// # let _hung = locks.lock("deploy").acquire().await?;
+    /// let seen = locks.status("deploy").await?;
+    /// if let Some(token) = seen.holders.first().and_then(|holder| holder.token) {
+    ///     locks.force_release("deploy", Some(token)).await?;
+    /// }
+    /// assert!(locks.status("deploy").await?.is_free());
+    /// # Ok(()) }
+    /// ```
     pub async fn force_release(
         &self,
         name: impl AsRef<str>,

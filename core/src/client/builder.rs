@@ -28,12 +28,29 @@ pub struct ClientBuilder {
 }
 
 impl Client {
-    /// A client with the default settings.
+    /// A client of a store that you have made yourself, with the default settings. For a URL, use
+    /// `distlock::connect`.
     pub fn new(store: impl DistLock) -> Result<Self> {
         Self::builder(Arc::new(store)).build()
     }
 
-    /// A client with other settings.
+    /// A client with other settings. For a URL, get the store from `distlock::open`.
+    ///
+    /// # Give up sooner in an outage
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let store = Arc::new(MemoryStore::new());
+    /// let locks = Client::builder(store)
+    ///     .timeout(Duration::from_secs(1))
+    ///     .label("billing on web-1")
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
     pub fn builder(store: Arc<dyn DistLock>) -> ClientBuilder {
         ClientBuilder {
             store,
@@ -45,7 +62,7 @@ impl Client {
 }
 
 impl ClientBuilder {
-    /// Sets where the watchdog runs.
+    /// Sets where the watchdog, which renews the locks, runs.
     pub fn watchdog(mut self, watchdog: Watchdog) -> Self {
         self.watchdog = Some(watchdog);
         self
@@ -57,13 +74,18 @@ impl ClientBuilder {
         self
     }
 
-    /// Sets the label of this client's claims, which is `host:pid` by default.
+    /// Sets what [`Client::status`] shows of this client's locks, which is `host:pid` by default.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = Some(label.into());
         self
     }
 
     /// Makes the client and starts its watchdog.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the timeout is zero or above 30 days, or the label is
+    /// empty, above 256 bytes or has a control character.
     pub fn build(self) -> Result<Client> {
         let Self { store, timeout, .. } = self;
         if timeout.is_zero() || timeout > Limits::MAX_LEASE {

@@ -13,12 +13,39 @@ use super::ticket_requests::TicketRequests;
 use super::watch_poller::WatchPoller;
 use crate::{Limits, Result};
 
-/// Takes locks in one store. Make one per process and clone it: clones share their connections and
-/// their watchdog.
+/// Takes locks in one store.
 ///
-/// A `main` that returns early leaves no lock behind: the thread that drops the last clone waits
-/// for the releases of dropped guards, unless the store answers none for 2 s. In async code that
-/// wait is put off until the thread ends. Guards that outlive the client keep their locks.
+/// Get one from `distlock::connect`, or from [`Client::new`] if you have made the store yourself. Make
+/// one per process and clone it. Clones share their connections, and the watchdog: the thread that
+/// renews their locks.
+///
+/// # Share a client between tasks
+///
+/// ```
+/// # use distlock_core::{Client, MemoryStore};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> distlock_core::Result<()> {
+/// # let locks = Client::new(MemoryStore::new())?;
+/// let mut tasks = tokio::task::JoinSet::new();
+/// for worker in 0..3 {
+///     let locks = locks.clone();
+///     tasks.spawn(async move {
+///         let guard = locks.lock("report").acquire().await?;
+///         println!("worker {worker} has its turn");
+///         guard.release().await
+///     });
+/// }
+/// for outcome in tasks.join_all().await {
+///     outcome?;
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// # At exit
+///
+/// A `main` that returns early leaves no lock behind. The thread that drops the last clone waits for
+/// the releases of dropped guards, unless the store answers none for 2 s. In async code that wait is
+/// put off until the thread ends. Guards that outlive the client keep their locks.
 #[derive(Clone)]
 pub struct Client {
     pub(super) shared: Arc<Shared>,
@@ -27,7 +54,22 @@ pub struct Client {
 }
 
 impl Client {
-    /// Names a lock to take. See [`Name`](crate::Name) for what a name can be.
+    /// Names a lock to take. Nothing is sent until a method such as [`Lock::acquire`] is awaited.
+    ///
+    /// A lock needs no creating. See [`Name`](crate::Name) for what a name can be.
+    ///
+    /// # Lock each order apart
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let _first = locks.lock("order/1").acquire().await?;
+    /// assert!(locks.lock("order/1").try_acquire().await?.is_none());
+    /// assert!(locks.lock("order/2").try_acquire().await?.is_some());
+    /// # Ok(()) }
+    /// ```
     pub fn lock(&self, name: impl AsRef<str>) -> Lock {
         self.lock_all([name])
     }
@@ -35,23 +77,46 @@ impl Client {
     /// Names several locks to take: all or none, within one wait, and lost as soon as any one is.
     ///
     /// Callers cannot deadlock each other, in whatever order they list the names.
+    ///
+    /// # Transfer between two accounts
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let both = locks.lock_all(["account/2", "account/1"]).acquire().await?;
+    /// for (name, token) in both.tokens() {
+    ///     println!("writing to {name} with token {token}");
+    /// }
+    /// both.release().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn lock_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Lock {
         Lock::new(self.shared.clone(), None, names)
     }
 
-    /// A new owner, for locks that are taken again while they are held.
+    /// A new [`Owner`], for locks that are taken again while they are held.
     pub fn owner(&self) -> Owner {
         Owner::holding(self.shared.clone(), [])
     }
 
-    /// Restarts a ticket's lease, and says how long its lock is now sure to stay held. That is a
+    /// Restarts a [`Ticket`]'s lease, and says how long its lock is now sure to stay held. That is a
     /// little under the lease, or what is left of the maximum hold.
     ///
-    /// The error is [`Lost`](crate::ErrorKind::Lost) if the ticket is stale: it ran out, was
-    /// released, or is past its maximum hold. Of several names, none is then renewed. It is
-    /// [`Invalid`](crate::ErrorKind::Invalid) if the store lacks the ticket's lock, and is of another
-    /// kind, namespace or address than the one that issued it. If this fails or is cancelled, the
-    /// lock keeps at least the time it had.
+    /// [`Guard::into_ticket`](crate::Guard::into_ticket) has an example.
+    ///
+    /// # Errors
+    ///
+    /// - [`Lost`](crate::ErrorKind::Lost) if the ticket is stale: it ran out, was released, or is past
+    ///   its maximum hold. Of several names, none is then renewed.
+    /// - [`Invalid`](crate::ErrorKind::Invalid) if the store lacks the ticket's lock, and is of another
+    ///   kind, namespace or address than the one that issued it.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the store does not answer.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this fails or is cancelled, the lock keeps at least the time it had.
     pub async fn renew_ticket(&self, ticket: &Ticket) -> Result<Duration> {
         TicketRequests::new(&self.shared).renew(ticket).await
     }
@@ -71,11 +136,31 @@ impl Client {
         self.shared.requests.store.limits()
     }
 
-    /// Ends every hold and every wait of this client and its clones, releases their claims, and waits
-    /// for that. Guards and waiters get [`Lost`](crate::ErrorKind::Lost), and new acquisitions are
-    /// refused. Watches and campaigns end. Tickets keep their locks.
+    /// Releases every lock of this client and its clones, and waits until the store has done so.
     ///
-    /// An error means that some claim is left to expire. If this is cancelled, the releases go on.
+    /// Guards and waiters get [`Lost`](crate::ErrorKind::Lost), and new acquisitions are refused.
+    /// Watches and campaigns end. Tickets keep their locks.
+    ///
+    /// # Errors
+    ///
+    /// An error means that some lock is left to expire.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this is cancelled, the releases go on.
+    ///
+    /// # Free everything before the process exits
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let guard = locks.lock("report").acquire().await?;
+    /// locks.shutdown().await?;
+    /// assert!(!guard.is_held());
+    /// # Ok(()) }
+    /// ```
     pub async fn shutdown(&self) -> Result<()> {
         let Shared {
             claims, timeout, ..

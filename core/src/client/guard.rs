@@ -11,9 +11,30 @@ use super::ticket::Ticket;
 use super::ticket_requests::TicketRequests;
 use crate::{Error, Result};
 
-/// A held lock. It derefs to a [`Hold`], which has the token and the loss signal.
+/// A held lock, from [`Lock::acquire`](crate::Lock::acquire). It derefs to a [`Hold`], which has the
+/// fencing token, and says whether the lock has been lost.
 ///
-/// Dropping it releases the lock in the background, from any thread, and never blocks or panics.
+/// Dropping it releases the lock in the background, from any thread, and never blocks or panics. So
+/// bind it to a name such as `_guard`: `let _ = ...` releases the lock at once.
+///
+/// A guard does not stop your code when its lock is lost. Check between steps, as below, or wait for
+/// [`lost`](Hold::lost).
+///
+/// # Work in steps that must each finish
+///
+/// ```
+/// # use distlock_core::{Client, MemoryStore};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> distlock_core::Result<()> {
+/// # let locks = Client::new(MemoryStore::new())?;
+/// let guard = locks.lock("migration").acquire().await?;
+/// for step in 1..=3 {
+///     guard.check()?;
+///     println!("step {step}, with token {}", guard.token());
+/// }
+/// guard.release().await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "the lock is released when its guard is dropped"]
 pub struct Guard {
     claims: Vec<ClaimRef>,
@@ -31,7 +52,7 @@ impl Guard {
         }
     }
 
-    /// A view of this lock that can be moved to another task.
+    /// A view of this lock that can be moved to another task. [`Hold`] has an example.
     pub fn hold(&self) -> Hold {
         self.hold.clone()
     }
@@ -54,15 +75,37 @@ impl Guard {
         self.hold()
     }
 
-    /// Releases the lock, and waits until the store has done so.
+    /// Releases the lock, and waits until the store has done so. Unlike a drop, it says whether the
+    /// lock was held to the end.
     ///
-    /// The error is [`Lost`](crate::ErrorKind::Lost) if the lock was lost before this call, so that the
-    /// work may have overlapped another holder's. If the store cannot be reached, or this is
-    /// cancelled, the release goes on in the background.
+    /// # Errors
+    ///
+    /// - [`Lost`](crate::ErrorKind::Lost) if the lock was lost before this call, so that the work may
+    ///   have overlapped another holder's.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the store cannot be reached. The release
+    ///   goes on in the background.
     ///
     /// One loss cannot be told. If a connection breaks with the release on it, and the next try
     /// finds the lock gone, either the first try or a forced release removed it. That counts as a
     /// success, unless a minimum hold should have kept the lock in the store.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this is cancelled, the release goes on in the background.
+    ///
+    /// # Find out that the work outlasted its lock
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, ErrorKind, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let guard = locks.lock("report").lease(Duration::from_secs(10)).acquire().await?;
+    /// tokio::time::sleep(Duration::from_secs(11)).await;
+    /// assert_eq!(guard.release().await.unwrap_err().kind(), ErrorKind::Lost);
+    /// # Ok(()) }
+    /// ```
     pub async fn release(mut self) -> Result<()> {
         self.end();
         let within = self.hold.shared().timeout;
@@ -78,14 +121,40 @@ impl Guard {
         self.release().await
     }
 
-    /// Restarts the [fixed lease](crate::Lock::lease), and gives the lock over to a [`Ticket`]. The
-    /// lock then stays taken, whatever becomes of this client or process, until the ticket is
+    /// Restarts the [fixed lease](crate::Lock::lease), and gives the lock over to a [`Ticket`]: a line
+    /// of text with which any process can renew or release it.
+    ///
+    /// The lock then stays taken, whatever becomes of this client or process, until the ticket is
     /// [released](crate::Client::release_ticket) or its lease runs out. Its [`Hold`]s are lost.
     ///
-    /// The error is [`Unsupported`](crate::ErrorKind::Unsupported) if the store has no
-    /// [`tickets`](crate::Limits::tickets). It is [`Invalid`](crate::ErrorKind::Invalid) if the lease
-    /// is not fixed, if the lock is re-entered, or if the store vouches for less than a whole lease.
+    /// # Errors
+    ///
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the store has no
+    ///   [`tickets`](crate::Limits::tickets).
+    /// - [`Invalid`](crate::ErrorKind::Invalid) if the lease is not fixed, if the lock is re-entered,
+    ///   or if the store vouches for less than a whole lease.
+    ///
+    /// # Cancel safety
+    ///
     /// If this fails or is cancelled, the guard is released as by [`release_now`](Self::release_now).
+    ///
+    /// # Hold a lock across the steps of a deploy
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore, Ticket};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let guard = locks.lock("deploy").lease(Duration::from_secs(1800)).acquire().await?;
+    /// let text = guard.into_ticket().await?.to_string();
+    ///
+    /// // Later, in any process.
+    /// let ticket: Ticket = text.parse()?;
+    /// locks.renew_ticket(&ticket).await?;
+    /// locks.release_ticket(&ticket).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn into_ticket(mut self) -> Result<Ticket> {
         self.keeps_min_hold = false;
         let ticket = self.detach().await;

@@ -23,6 +23,25 @@ use crate::{Error, Result, Token};
 /// A [`Guard`](crate::Guard) derefs to one. Clones are cheap, and do not keep the lock.
 ///
 /// Where several names were locked at once, it is held as long as all of them are.
+///
+/// # Let another task see the lock
+///
+/// ```
+/// # use distlock_core::{Client, MemoryStore};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> distlock_core::Result<()> {
+/// # let locks = Client::new(MemoryStore::new())?;
+/// let guard = locks.lock("export").acquire().await?;
+/// let hold = guard.hold();
+/// let helper = tokio::spawn(async move {
+///     let why = hold.lost().await;
+///     println!("stopping: {why}");
+/// });
+///
+/// guard.release().await?;
+/// helper.await.unwrap();
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Hold(Arc<Inner>);
 
@@ -55,7 +74,34 @@ impl Hold {
         self.first().claim.name()
     }
 
-    /// The fencing token; of several locks, that of the first listed.
+    /// The fencing token: a number above that of every earlier holder. Of several locks, it is that of
+    /// the first listed.
+    ///
+    /// A holder can be paused, lose its lock, and write when it wakes. To stop that, have the resource
+    /// keep the highest token that it has seen. Raise that before you read, and check it in the same
+    /// atomic step as the write:
+    ///
+    /// ```sql
+    /// UPDATE accounts SET fence = :token WHERE id = 7 AND fence < :token;
+    /// SELECT balance FROM accounts WHERE id = 7;
+    /// UPDATE accounts SET balance = :balance WHERE id = 7 AND fence = :token;
+    /// ```
+    ///
+    /// If the last statement matches no row, a later holder has been there.
+    ///
+    /// # Tell a stale holder from the next
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let stale = locks.lock("account/7").lease(Duration::from_secs(10)).acquire().await?;
+    /// let next = locks.lock("account/7").acquire().await?; // once that lease has run out
+    /// assert!(stale.token().get() < next.token().get());
+    /// # Ok(()) }
+    /// ```
     pub fn token(&self) -> Token {
         self.0.locks[0].1
     }
@@ -83,7 +129,11 @@ impl Hold {
         self.check().is_ok()
     }
 
-    /// Like [`is_held`](Self::is_held), with an error that says why not.
+    /// Like [`is_held`](Self::is_held), for use with `?`.
+    ///
+    /// # Errors
+    ///
+    /// [`Lost`](crate::ErrorKind::Lost), with the reason, once the lock is lost or released.
     pub fn check(&self) -> Result<()> {
         self.time_left().map(drop)
     }
@@ -100,8 +150,29 @@ impl Hold {
 
     /// Ends when the lock is lost or released, and says why.
     ///
-    /// This fires from the client's own timer, before the store could let the next holder in.
-    /// Cancelling it changes nothing.
+    /// In an outage this fires from the client's own timer, before the store could let the next holder
+    /// in. A release by force is noticed only at the next renewal.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling this changes nothing, so it can be a branch of `select!` in a loop.
+    ///
+    /// # Stop work when the lock is lost
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// # let export = || tokio::time::sleep(Duration::from_secs(60));
+    /// let guard = locks.lock("export").acquire().await?;
+    /// tokio::select! {
+    ///     () = export() => guard.release().await?,
+    ///     error = guard.lost() => return Err(error),
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn lost(&self) -> Error {
         loop {
             if let Err(error) = self.check() {
@@ -111,12 +182,32 @@ impl Hold {
         }
     }
 
-    /// Ends when at most `warning` is left, which is the time to wind down.
+    /// Ends when at most `warning` is left of [`valid_for`](Self::valid_for), which is the time to
+    /// wind down.
     ///
-    /// Under the watchdog about two thirds of the validity are always left, so with a `warning` of
-    /// up to half of it this ends only when renewals fail. The validity is the lease, unless the
-    /// store grants less, as ZooKeeper does: see [`valid_for`](Self::valid_for). A lock that is
-    /// removed by force is lost without warning. Cancelling this changes nothing.
+    /// While renewals succeed, about two thirds of the lease are always left. So with a `warning` of up
+    /// to half the lease, this ends only when they fail. A store can grant less time than the lease, as
+    /// ZooKeeper does, and the same then goes for that time. A lock that is released by force is lost
+    /// without warning.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling this changes nothing.
+    ///
+    /// # Save a checkpoint before the lock ends
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let guard = locks.lock("import").lease(Duration::from_secs(60)).acquire().await?;
+    /// guard.expiring(Duration::from_secs(10)).await;
+    /// println!("saving, with {:?} left", guard.valid_for());
+    /// guard.release().await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn expiring(&self, warning: Duration) {
         let released = || self.0.released.load(Ordering::SeqCst);
         select_all(
@@ -126,9 +217,33 @@ impl Hold {
         .await;
     }
 
-    /// Restarts the lease now. This is how a fixed lease is extended.
+    /// Restarts the lease now. This is how a [fixed lease](crate::Lock::lease) is extended.
     ///
-    /// If it fails or is cancelled, the lock keeps the time it had.
+    /// # Errors
+    ///
+    /// [`Lost`](crate::ErrorKind::Lost) if the lock is no longer held, and
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the store does not answer.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this is cancelled, or the store does not answer, the lock keeps the time it had.
+    ///
+    /// # Keep a lock only while the work makes progress
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// # let import = |_batch| tokio::time::sleep(Duration::from_secs(40));
+    /// let guard = locks.lock("import").lease(Duration::from_secs(60)).acquire().await?;
+    /// for batch in 0..5 {
+    ///     import(batch).await;
+    ///     guard.renew().await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn renew(&self) -> Result<()> {
         self.check()?;
         let (shared, until) = (&self.0.shared, Instant::now() + self.0.shared.timeout);
@@ -140,6 +255,19 @@ impl Hold {
     }
 
     /// The owner of this hold, through which its locks can be taken again.
+    ///
+    /// # Call code that takes the same lock
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let outer = locks.lock("order/7").acquire().await?;
+    /// let inner = outer.owner().lock("order/7").acquire().await?;
+    /// assert_eq!(inner.hold_count(), 2);
+    /// # Ok(()) }
+    /// ```
     pub fn owner(&self) -> Owner {
         self.0
             .owner

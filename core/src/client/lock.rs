@@ -17,11 +17,39 @@ use super::telemetry;
 use super::wait::Wait;
 use crate::{CheckedRunError, Error, ErrorKind, Name, Result, RunError};
 
-/// A lock that is yet to be taken: set its options, then [`acquire`](Self::acquire),
-/// [`try_acquire`](Self::try_acquire) or [`run_checked`](Self::run_checked).
+/// A lock that is yet to be taken, from [`Client::lock`](crate::Client::lock). Set its options, then
+/// take it in one of these ways:
 ///
-/// By default it is exclusive, waits without limit, and has a lease of 30 s that is renewed until
-/// release. A bad name or option is reported by those methods, before anything is taken.
+/// | Method | Use it to |
+/// |---|---|
+/// | [`run_checked`](Self::run_checked) | Do some work under the lock, and stop if the lock is lost |
+/// | [`acquire`](Self::acquire) | Wait for a [`Guard`], for work that must not stop midway |
+/// | [`try_acquire`](Self::try_acquire) | Skip the work if the lock is busy |
+/// | [`campaign`](Self::campaign) | Elect a leader |
+///
+/// By default it is exclusive, and waits without limit. It has a lease of 30 s: the time after which
+/// the store frees it, unless it is renewed. The client's watchdog thread renews it until its release.
+///
+/// A bad name or option is reported by the methods above, before anything is taken.
+///
+/// # Take a lock with options
+///
+/// ```
+/// # use std::time::Duration;
+/// # use distlock_core::{Client, MemoryStore};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> distlock_core::Result<()> {
+/// # let locks = Client::new(MemoryStore::new())?;
+/// let guard = locks
+///     .lock("invoice/42")
+///     .wait(Duration::from_secs(5))
+///     .ttl(Duration::from_secs(10))
+///     .label("billing on web-1")
+///     .acquire()
+///     .await?;
+/// guard.release().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[must_use = "nothing is locked until acquire, try_acquire or run is awaited"]
 pub struct Lock {
@@ -76,40 +104,103 @@ impl Lock {
         self
     }
 
-    /// Sets a fixed lease, from 100 ms to 30 days, in place of the watchdog.
+    /// Sets a fixed lease, from 100 ms to 30 days, which the watchdog does not renew.
     ///
-    /// It runs from the grant, and [`Hold::renew`] restarts it.
+    /// It runs from the grant, the moment at which the lock is yours. [`Hold::renew`] restarts it.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.options.lease = Some(lease);
         self
     }
 
-    /// Holds together with other shared claims, as a reader. Readers and writers go in arrival order.
+    /// Holds together with other readers, and never with a writer. All go in arrival order.
+    ///
+    /// # Let readers in together
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let _first = locks.lock("catalog").shared().acquire().await?;
+    /// let _second = locks.lock("catalog").shared().acquire().await?;
+    ///
+    /// let writer = locks.lock("catalog").try_acquire().await?;
+    /// assert!(writer.is_none());
+    /// # Ok(()) }
+    /// ```
     pub fn shared(mut self) -> Self {
         self.options.shared = true;
         self
     }
 
     /// Takes one of this many permits. Callers that disagree about the number take turns.
+    ///
+    /// # Limit concurrency
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let upload = locks.lock("uploads").permits(2);
+    /// let _first = upload.clone().acquire().await?;
+    /// let _second = upload.clone().acquire().await?;
+    /// assert!(upload.try_acquire().await?.is_none());
+    /// # Ok(()) }
+    /// ```
     pub fn permits(mut self, permits: u32) -> Self {
         self.options.permits = Some(permits);
         self
     }
 
-    /// Keeps the lock taken this long after the grant, even if it is released or its process dies.
+    /// Sets a minimum hold: the lock stays taken this long after it is granted, even if it is released
+    /// or its process dies. ZooKeeper cannot do this.
     ///
-    /// With [`try_acquire`](Self::try_acquire), a job that several hosts start at about the same time
-    /// runs once. To free the lock sooner if the job fails, use [`Guard::release_now`] or
+    /// To free the lock sooner if the work fails, use [`Guard::release_now`] or
     /// [`run_releasing_on_failure`](Self::run_releasing_on_failure).
+    ///
+    /// # Run a job once across hosts
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let nightly = locks.lock("report").at_least(Duration::from_secs(600));
+    /// if let Some(guard) = nightly.clone().try_acquire().await? {
+    ///     println!("sending the report");
+    ///     guard.release().await?;
+    /// }
+    ///
+    /// // A host that starts a little later skips it.
+    /// assert!(nightly.try_acquire().await?.is_none());
+    /// # Ok(()) }
+    /// ```
     pub fn at_least(mut self, min_hold: Duration) -> Self {
         self.options.at_least = min_hold;
         self
     }
 
-    /// Loses the lock this long after the grant, so that a hung holder cannot block the rest.
+    /// Sets a maximum hold: the lock is lost this long after it is granted, so that a hung holder
+    /// cannot block the rest.
     ///
     /// The store is asked for no more time than that, so it also holds for a process that has
     /// stopped. A lease that is longer than the maximum is shortened to fit it, but not below 1 s.
+    ///
+    /// # Stop a job that hangs
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{CheckedRunError, Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// let export = locks.lock("export").at_most(Duration::from_secs(3600));
+    /// let outcome = export.run_checked(|_hold| std::future::pending::<()>()).await;
+    /// assert!(matches!(outcome, Err(CheckedRunError::Interrupted(_))));
+    /// # Ok(()) }
+    /// ```
     pub fn at_most(mut self, max_hold: Duration) -> Self {
         self.options.at_most = Some(max_hold);
         self
@@ -131,13 +222,35 @@ impl Lock {
 
     /// Waits for the lock.
     ///
-    /// The error is [`TimedOut`](ErrorKind::TimedOut) if it was still busy when the
-    /// [`wait`](Self::wait) ended, and [`Unavailable`](ErrorKind::Unavailable) if the store was then
-    /// not answering; a request under way gets a second to finish. A wait without limit fails once
-    /// the store has not answered for 30 s. It is also `Unavailable`, and says "overloaded", if the
-    /// client was too busy with the locks that it has to ask for another.
+    /// # Errors
     ///
-    /// Cancelling this withdraws the claim in the background.
+    /// - [`TimedOut`](ErrorKind::TimedOut) if it was still busy when the [`wait`](Self::wait) ended.
+    /// - [`Unavailable`](ErrorKind::Unavailable) if the store was then not answering. A request under
+    ///   way gets a second to finish. A wait without limit fails after 30 s with no answer.
+    /// - `Unavailable`, saying "overloaded", if the client was too busy with the locks that it has.
+    /// - [`Denied`](ErrorKind::Denied), [`Invalid`](ErrorKind::Invalid) or
+    ///   [`Unsupported`](ErrorKind::Unsupported) for a refused login, a bad name or option, or an
+    ///   option that the store lacks.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling this leaves the queue in the background. A later call starts at its back.
+    ///
+    /// # Tell a busy lock from an outage
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use distlock_core::{Client, ErrorKind, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// match locks.lock("order/42").wait(Duration::from_secs(2)).acquire().await {
+    ///     Ok(guard) => guard.release().await?,
+    ///     Err(error) if error.kind() == ErrorKind::TimedOut => println!("busy, try later"),
+    ///     Err(error) => return Err(error),
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn acquire(self) -> Result<Guard> {
         let limit = self.options.wait;
         self.take(Wait::starting_now(limit)).await?.map_err(|busy| {
@@ -146,10 +259,31 @@ impl Lock {
         })
     }
 
-    /// Takes the lock if that needs no waiting, whatever [`wait`](Self::wait) says.
+    /// Takes the lock if that needs no waiting, whatever [`wait`](Self::wait) says. It never jumps the
+    /// queue.
     ///
-    /// It never jumps the queue. An outage is an error, never `None`. Cancelling this withdraws the
-    /// claim in the background.
+    /// # Errors
+    ///
+    /// As for [`acquire`](Self::acquire), except that a busy lock is `None`. An outage is an error,
+    /// never `None`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this is cancelled, a lock that it got is released in the background.
+    ///
+    /// # Skip work that someone else is doing
+    ///
+    /// ```
+    /// # use distlock_core::{Client, MemoryStore};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> distlock_core::Result<()> {
+    /// # let locks = Client::new(MemoryStore::new())?;
+    /// match locks.lock("refresh-cache").try_acquire().await? {
+    ///     Some(_guard) => println!("refreshing"),
+    ///     None => println!("another host is at it"),
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn try_acquire(self) -> Result<Option<Guard>> {
         Ok(self.take(Wait::No).await?.ok())
     }
@@ -157,10 +291,19 @@ impl Lock {
     /// Waits for the lock, does the work, and releases the lock. `Ok` means that no loss was seen,
     /// from the grant to the release.
     ///
-    /// If the lock is lost, the work is dropped at its next `.await`; work that must not stop midway
-    /// uses a guard. If the work finishes and the release then finds the lock lost, the error has
-    /// the work's value. A release that cannot reach the store is no error: it goes on in the
-    /// background. Cancelling this drops the work, and then releases the lock in the background.
+    /// If the lock is lost, the work is dropped at its next `.await`. Work that must not stop midway
+    /// uses [`acquire`](Self::acquire).
+    ///
+    /// # Errors
+    ///
+    /// The [`CheckedRunError`] says whether the work never started, was dropped, or finished with the
+    /// lock lost. A release that cannot reach the store is no error: it goes on in the background.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling this drops the work, and then releases the lock in the background.
+    ///
+    /// # Guard a request
     ///
     /// ```
     /// # use distlock_core::{CheckedRunError, Client, MemoryStore};
@@ -184,6 +327,8 @@ impl Lock {
     /// Like [`run_checked`](Self::run_checked), but only work that returns `Ok` keeps the
     /// [minimum hold](Self::at_least). If it returns `Err`, panics or is cancelled, the lock is freed
     /// at once, so that a retry or another host can run it.
+    ///
+    /// # Let a failed job be tried again
     ///
     /// ```
     /// # use std::time::Duration;

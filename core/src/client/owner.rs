@@ -18,7 +18,10 @@ use crate::Name;
 /// and the last release frees the lock. The lease, the label and the bounds on the hold stay those
 /// of the first acquisition.
 ///
-/// An exclusive holder may re-enter in any mode, and any other only in the mode it has.
+/// An exclusive holder may re-enter in any mode, and any other only in the mode it has. Another
+/// mode would wait for itself, and is refused as [`Invalid`](crate::ErrorKind::Invalid).
+///
+/// # Take a lock twice
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -28,6 +31,9 @@ use crate::Name;
 /// let outer = me.lock("order/7").acquire().await?;
 /// let inner = me.lock("order/7").acquire().await?;
 /// assert_eq!((inner.token(), inner.hold_count()), (outer.token(), 2));
+///
+/// inner.release().await?;
+/// assert!(outer.is_held());
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
