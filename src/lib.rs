@@ -26,7 +26,8 @@
 //!
 //! - It has a **lease**, 30 s by default, after which the store frees it. So a crash blocks nobody
 //!   for long.
-//! - A thread of the client, the **watchdog**, renews the lease until the guard is dropped.
+//! - A thread of the client, the **watchdog**, renews the lease until the guard is dropped, unless
+//!   you ask for a [fixed lease](Lock::lease).
 //! - If renewals fail, the lock is **lost**. Its holder is told before the store lets anyone else in.
 //! - A holder that is paused cannot be told. So each has a **fencing token**, a rising number by which
 //!   your database can refuse a late write.

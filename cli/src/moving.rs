@@ -9,10 +9,10 @@ use crate::report;
 use crate::store::for_other_processes;
 use crate::text::say;
 
-const NOT_SEEN: &str =
-    "Idle clients cannot be seen here, nor Redisson's. Check your deployment for them.";
-const NOT_REFUSED: &str = "The old store refuses clients that connect to it alone, but not those that \
-    are connected already, nor those of the first release.";
+const NOT_SEEN: &str = "A client that neither holds nor waits cannot be seen, so check your \
+    deployment too. docs/moving.md lists what else is missed.";
+const NOT_REFUSED: &str = "The old store refuses clients that connect to it alone, but not those \
+    that are connected already, nor releases of distlock that have no `move`.";
 
 pub(crate) async fn run(url: &str, command: MoveCommand) -> Outcome {
     match command {

@@ -186,9 +186,9 @@ impl Hold {
     /// wind down.
     ///
     /// While renewals succeed, about two thirds of the lease are always left. So with a `warning` of up
-    /// to half the lease, this ends only when they fail. A store can grant less time than the lease, as
-    /// ZooKeeper does, and the same then goes for that time. A lock that is released by force is lost
-    /// without warning.
+    /// to half the lease, this ends only when they fail. Where a store grants less time than the lease,
+    /// as ZooKeeper does, keep `warning` below half of that time. A lock that is released by force is
+    /// lost without warning.
     ///
     /// # Cancel safety
     ///
