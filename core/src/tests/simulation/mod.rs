@@ -151,3 +151,9 @@ fn a_move_that_skips_the_url_for_both_is_caught() {
         (0..20).flat_map(|seed| simulate(seed, Weather::random, skipping).objections);
     assert!(objections.any(|objection| objection.contains("overlap")));
 }
+
+/// A crowd makes the store so slow that a short fixed lease is well under way at its grant.
+#[test]
+fn a_fixed_lease_may_be_shortened_by_a_slow_store() {
+    assert_eq!(play(10601).objections, [""; 0]);
+}

@@ -33,6 +33,7 @@ pub(super) struct Referee {
     min_holds: Mutex<Vec<(Name, Token, Instant)>>,
     record: Mutex<Record>,
     store_is_busy_until: Mutex<Option<Instant>>,
+    longest_wait_for_store: Mutex<Duration>,
 }
 
 impl Referee {
@@ -58,7 +59,15 @@ impl Referee {
             let begins = Instant::now().max(busy_until.unwrap_or_else(Instant::now));
             *busy_until.insert(begins + Duration::from_micros(250))
         };
+        let longest = self
+            .longest_wait_for_store()
+            .max(served_at - Instant::now());
+        *self.longest_wait_for_store.lock() = longest;
         sleep_until(served_at).await;
+    }
+
+    pub(super) fn longest_wait_for_store(&self) -> Duration {
+        *self.longest_wait_for_store.lock()
     }
 
     pub(super) fn note_loss(&self) {

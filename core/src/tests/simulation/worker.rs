@@ -142,7 +142,10 @@ impl Plan {
             let guard = &guards[0];
             if let Ok(error) = timeout(millis(fastrand::u64(..700)), guard.lost()).await {
                 referee.note_loss();
-                let may_end = [self.fixed.then(|| self.lease.mul_f64(0.9)), self.max_hold]
+                // A fixed lease runs from its request, and with two names another request follows.
+                let in_transit = LONGEST_CALM_ACQUIRE + 2 * referee.longest_wait_for_store();
+                let lease_left = self.lease.mul_f64(0.95).saturating_sub(in_transit);
+                let may_end = [self.fixed.then_some(lease_left), self.max_hold]
                     .into_iter()
                     .flatten()
                     .min();
