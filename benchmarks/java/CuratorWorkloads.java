@@ -69,6 +69,8 @@ public class CuratorWorkloads implements AutoCloseable {
         for (int client = 0; client < clientCount; client++) {
             connect();
         }
+        // Says that the run starts, and whose CPU time to measure.
+        System.out.println(ProcessHandle.current().pid());
         long start = System.nanoTime() + leadIn;
         long end = start + length;
         var longestWait = new AtomicLong();

@@ -1,5 +1,6 @@
 //! The timed figures as one SVG: a row of panels for each store, and a bar for each lock.
 
+use crate::network::Network;
 use crate::report::{Figures, Metric, Report};
 use crate::stats::rounded;
 
@@ -11,12 +12,19 @@ const ROW_HEIGHT: f64 = 20.0;
 const STORE_GAP: f64 = 16.0;
 
 pub(crate) fn render(report: &Report) -> String {
-    let metrics: Vec<Metric> = (report.figures.iter().take(1))
+    let network = (report.figures.iter().map(|it| it.network).min()).unwrap_or(Network::Loopback);
+    let figures = report.figures_on(network);
+    let metrics: Vec<Metric> = (figures.iter().take(1))
         .flat_map(|figures| figures.metrics.keys().copied())
         .filter(|metric| !matches!(metric, Metric::LongestWait | Metric::ShareGap))
         .collect();
     let width = left_of(metrics.len().max(3));
-    let mut shapes = Vec::new();
+    let mut shapes = vec![text(
+        12.0,
+        24.0,
+        "strong",
+        &format!("Round trip: {}", network.title()),
+    )];
     for (column, metric) in metrics.iter().enumerate() {
         let x = left_of(column);
         let hint = if metric.more_is_better() {
@@ -28,7 +36,7 @@ pub(crate) fn render(report: &Report) -> String {
         shapes.push(text(x, 40.0, "faint", hint));
     }
     let mut y = HEADER_HEIGHT;
-    for locks in report.figures.chunk_by(|a, b| a.store == b.store) {
+    for locks in figures.chunk_by(|a, b| a.store == b.store) {
         let rule = y - STORE_GAP / 2.0;
         shapes.push(format!(
             r##"<path d="M12 {rule}H{}" stroke="#ddd"/>"##,
@@ -67,7 +75,7 @@ fn left_of(column: usize) -> f64 {
     LABELS_WIDTH + column as f64 * PANEL_WIDTH
 }
 
-fn panel(locks: &[Figures], metric: Metric, x: f64, top: f64) -> Vec<String> {
+fn panel(locks: &[&Figures], metric: Metric, x: f64, top: f64) -> Vec<String> {
     let summaries = locks.iter().map(|figures| &figures.metrics[&metric]);
     let largest = summaries
         .clone()

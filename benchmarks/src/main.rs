@@ -1,9 +1,12 @@
 //! Measures distlock beside the locks that people use on each store.
 
 mod chart;
+mod cpu;
 mod exclusion;
 mod helper;
 mod locks;
+mod moving;
+mod network;
 mod overload;
 mod report;
 mod scale;
@@ -14,6 +17,7 @@ mod timed;
 mod usage;
 mod workload;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,9 +25,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
 
+use crate::network::{Link, Network};
 use crate::report::Report;
 use crate::store::Store;
-use crate::workload::Workload;
+use crate::timed::Schedule;
+use crate::workload::{Part, Workload};
 
 /// Starts each store and measures distlock beside the usual locks on it.
 ///
@@ -33,14 +39,20 @@ struct Arguments {
     /// The stores to measure [default: all]
     #[arg(long, value_delimiter = ',')]
     stores: Vec<Store>,
-    /// The workloads to run [default: all]
-    #[arg(long, value_delimiter = ',')]
+    /// The groups of workloads to run
+    #[arg(long, value_delimiter = ',', default_value = "speed,move,memory")]
+    parts: Vec<Part>,
+    /// Single workloads to run, in place of whole parts
+    #[arg(long, value_delimiter = ',', conflicts_with = "parts")]
     workloads: Vec<Workload>,
+    /// The networks for the speed and move parts [default: both]
+    #[arg(long, value_delimiter = ',')]
+    networks: Vec<Network>,
     /// How often each lock runs each timed workload
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repeats: u32,
     /// The length of one timed run
-    #[arg(long, default_value = "1.5s", value_parser = duration)]
+    #[arg(long, default_value = "1s", value_parser = duration)]
     length: Duration,
     /// The lease in the hold and idle workloads
     #[arg(long, default_value = "30s", value_parser = duration)]
@@ -91,18 +103,40 @@ async fn main() -> Result<()> {
     let out = &arguments.out;
     fs::create_dir_all(out).with_context(|| format!("creating {}", out.display()))?;
 
-    let workloads = chosen(&arguments.workloads);
+    let mut workloads = chosen(&arguments.workloads);
+    if arguments.workloads.is_empty() {
+        workloads.retain(|workload| arguments.parts.contains(&workload.part()));
+    }
     let deployments: Vec<_> = (chosen(&arguments.stores).into_iter())
         .map(|store| Ok((store, store.deploy()?)))
         .collect::<Result<_>>()?;
-    let mut report = Report::new(arguments.repeats, arguments.length);
-    for (store, deployment) in &deployments {
-        let Some(testbed) = deployment.testbed() else {
-            continue;
-        };
-        let (repeats, length) = (arguments.repeats, arguments.length);
-        let figures = timed::compare(*store, testbed, &workloads, repeats, length).await?;
-        report.add_comparison(*store, figures);
+    let testbeds: BTreeMap<_, _> = (deployments.iter())
+        .filter_map(|(store, deployment)| Some((*store, deployment.testbed()?)))
+        .collect();
+    let networks = chosen(&arguments.networks);
+    let schedule = Schedule {
+        repeats: arguments.repeats,
+        length: arguments.length,
+    };
+    let mut report = Report::new(schedule.repeats, schedule.length);
+    for &network in &networks {
+        (report.round_trips_ms).insert(network, network.round_trip_ms()?);
+    }
+    for (&store, testbed) in &testbeds {
+        for &network in &networks {
+            let link = Link::open(testbed, network).await?;
+            report.add_comparison(timed::compare(store, &link, &workloads, schedule).await?);
+        }
+    }
+    if workloads.contains(&Workload::Move) {
+        for stores in moving::MOVES {
+            let [Some(old), Some(new)] = stores.map(|it| Some((it, *testbeds.get(&it)?))) else {
+                continue;
+            };
+            for &network in &networks {
+                (report.moves).push(moving::measure([old, new], network, schedule).await?);
+            }
+        }
     }
     let beside_this = std::env::current_exe()?.with_file_name("distlock");
     let settings = scale::Settings {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::network::Network;
 use crate::stats::Summary;
 use crate::store::Store;
 
@@ -12,7 +13,9 @@ use crate::store::Store;
 pub(crate) struct Report {
     /// The hardware and the method, in a few sentences.
     pub(crate) conditions: String,
+    pub(crate) round_trips_ms: BTreeMap<Network, f64>,
     pub(crate) figures: Vec<Figures>,
+    pub(crate) moves: Vec<MoveCost>,
     pub(crate) checks: Vec<Check>,
 }
 
@@ -20,8 +23,24 @@ pub(crate) struct Report {
 #[derive(Serialize)]
 pub(crate) struct Figures {
     pub(crate) store: Store,
+    pub(crate) network: Network,
     pub(crate) lock: &'static str,
     pub(crate) metrics: BTreeMap<Metric, Summary>,
+    /// For one cycle, by the workload's main figure.
+    pub(crate) client_cpu_us: BTreeMap<Metric, Summary>,
+    pub(crate) server_cpu_us: BTreeMap<Metric, Summary>,
+}
+
+/// The time of one cycle on each of two stores, and on both at once.
+#[derive(Serialize)]
+pub(crate) struct MoveCost {
+    pub(crate) old: Store,
+    pub(crate) new: Store,
+    pub(crate) network: Network,
+    pub(crate) old_ms: Summary,
+    pub(crate) new_ms: Summary,
+    pub(crate) before_marker_ms: Summary,
+    pub(crate) after_marker_ms: Summary,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -139,19 +158,26 @@ impl Report {
         };
         Self {
             conditions: format!(
-                "{cores} cores ({model}) shared by clients and servers, over loopback with no port \
-                 proxy; {build}. Medians of {repeats} interleaved runs of {length:?}."
+                "{cores} cores ({model}) shared by clients and servers; {build}. Medians of \
+                 {repeats} interleaved runs of {length:?}."
             ),
+            round_trips_ms: BTreeMap::new(),
             figures: Vec::new(),
+            moves: Vec::new(),
             checks: Vec::new(),
         }
     }
 
+    pub(crate) fn figures_on(&self, network: Network) -> Vec<&Figures> {
+        (self.figures.iter().filter(|it| it.network == network)).collect()
+    }
+
     /// Takes distlock's figures, then the baseline's, then any others.
-    pub(crate) fn add_comparison(&mut self, store: Store, figures: Vec<Figures>) {
+    pub(crate) fn add_comparison(&mut self, figures: Vec<Figures>) {
         let [ours, baseline, ..] = figures.as_slice() else {
             return;
         };
+        let (store, network) = (ours.store, ours.network);
         for (&metric, summary) in &ours.metrics {
             let (ours, theirs) = (summary.median, baseline.metrics[&metric].median);
             let figure = if metric == Metric::ShareGap {
@@ -164,9 +190,14 @@ impl Report {
                     theirs / ours
                 };
                 let what = format!("{}, times as good as {}", metric.name(), baseline.lock);
-                Figure::new(what, ratio, store.target(metric).map(Target::AtLeast))
+                Figure::new(
+                    what,
+                    ratio,
+                    store.target(network, metric).map(Target::AtLeast),
+                )
             };
-            self.checks.push(Check::new(store, figure));
+            self.checks
+                .push(Check::new(store, figure.under(network.title())));
             // Notifications do not pass a pooler, so its target is a time and not a ratio.
             if store == Store::Pgbouncer && matches!(metric, Metric::HandOff | Metric::LateHandOff)
             {
@@ -186,20 +217,23 @@ mod tests {
     fn a_higher_rate_and_a_shorter_time_both_count_as_better() {
         let figures = |lock, solo, hand_off| Figures {
             store: Store::Redis,
+            network: Network::Loopback,
             lock,
+            client_cpu_us: BTreeMap::new(),
+            server_cpu_us: BTreeMap::new(),
             metrics: BTreeMap::from([
                 (Metric::Solo, Summary::of(vec![solo])),
                 (Metric::HandOff, Summary::of(vec![hand_off])),
             ]),
         };
         let mut report = Report::new(1, Duration::from_secs(1));
-        let both = vec![figures("ours", 800.0, 0.5), figures("theirs", 1000.0, 80.0)];
-        report.add_comparison(Store::Redis, both);
+        let both = vec![figures("ours", 700.0, 0.5), figures("theirs", 1000.0, 80.0)];
+        report.add_comparison(both);
         let verdicts: Vec<_> = report
             .checks
             .iter()
             .map(|it| (it.figure.value, it.met))
             .collect();
-        assert_eq!(verdicts, [(0.8, Some(false)), (160.0, Some(true))]);
+        assert_eq!(verdicts, [(0.7, Some(false)), (160.0, Some(true))]);
     }
 }

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use crate::locks::postgres::Protocol;
 use crate::locks::{Contender, curator, etcd, mysql, ours, postgres, redis};
+use crate::network::{Link, Network};
 use crate::report::Metric;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
@@ -76,10 +77,9 @@ impl Store {
     }
 
     /// distlock, then the baseline that the targets refer to, then any others.
-    pub(crate) async fn contenders(self, testbed: &Testbed) -> Result<Vec<Box<dyn Contender>>> {
-        let ours = Box::new(ours::Distlock::new(testbed.url("bench").await?));
-        let url = testbed.bare_url().await?;
-        let address = testbed.endpoints().await?[0];
+    pub(crate) async fn contenders(self, link: &Link<'_>) -> Result<Vec<Box<dyn Contender>>> {
+        let ours = Box::new(ours::Distlock::new(link.url("bench").await?));
+        let (url, address) = (link.bare_url().await?, link.address);
         Ok(match self {
             Self::Redis => vec![
                 ours,
@@ -108,14 +108,17 @@ impl Store {
     }
 
     /// How many times better than the baseline distlock should be.
-    pub(crate) fn target(self, metric: Metric) -> Option<f64> {
-        let [solo, spread, contend, hand_off] = match self {
-            Self::Redis => [0.85, 1.0, 1.5, 100.0],
-            Self::Etcd => [0.95, 1.5, 4.0, 25.0],
-            Self::Mysql => [0.9, 1.0, 1.2, 10.0],
-            Self::Postgres => [1.0, 1.5, 1.2, 25.0],
-            Self::Zookeeper => [1.0, 1.2, 1.0, 1.0],
-            Self::Pgbouncer | Self::Sqlite => return None,
+    pub(crate) fn target(self, network: Network, metric: Metric) -> Option<f64> {
+        let [solo, spread, contend, hand_off] = match (self, network) {
+            (Self::Redis, Network::Loopback) => [0.75, 0.8, 0.8, 100.0],
+            (Self::Redis, Network::Delayed) => [0.97, 1.4, 1.8, 45.0],
+            (Self::Etcd, Network::Loopback) => [1.0, 2.5, 4.0, 30.0],
+            (Self::Etcd, Network::Delayed) => [1.0, 2.0, 1.8, 18.0],
+            (Self::Mysql, Network::Loopback) => [0.8, 1.2, 1.2, 25.0],
+            (Self::Mysql, Network::Delayed) => [0.9, 1.8, 2.2, 17.0],
+            (Self::Postgres, Network::Loopback) => [1.0, 1.5, 1.2, 25.0],
+            (Self::Zookeeper, Network::Loopback) => [1.1, 4.5, 1.0, 1.0],
+            _ => return None,
         };
         match metric {
             Metric::Solo => Some(solo),

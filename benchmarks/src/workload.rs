@@ -9,8 +9,24 @@ use clap::ValueEnum;
 use futures_util::future::try_join_all;
 use serde::Deserialize;
 
+use crate::cpu::{self, CpuTime};
 use crate::exclusion::Room;
 use crate::locks::{Library, Mutex};
+
+/// A group of workloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Part {
+    /// Beside the baselines: solo, spread, contend, hand-off and late-hand-off
+    Speed,
+    /// The move workload
+    Move,
+    /// The hold workload
+    Memory,
+    /// queue, idle, list and table-size
+    Scale,
+    /// hot-lock, outage, too-many, exit and commands
+    Overload,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Workload {
@@ -22,8 +38,10 @@ pub(crate) enum Workload {
     Contend,
     /// From starting a release to the waiter holding, after a hold of 20 to 50 ms
     HandOff,
-    /// The same after a hold of about 300 ms
+    /// The same after a hold of about 300 ms, on loopback only
     LateHandOff,
+    /// Solo on two stores at once, beside solo on each
+    Move,
     /// The cost of a hand-off with 1,000 queued against 100
     Queue,
     /// Many locks held through three leases, and the memory that each takes
@@ -47,6 +65,17 @@ pub(crate) enum Workload {
 }
 
 impl Workload {
+    pub(crate) fn part(self) -> Part {
+        use Workload::*;
+        match self {
+            Solo | Spread | Contend | HandOff | LateHandOff => Part::Speed,
+            Move => Part::Move,
+            Hold => Part::Memory,
+            Queue | Idle | List | TableSize => Part::Scale,
+            HotLock | Outage | TooMany | Exit | Commands => Part::Overload,
+        }
+    }
+
     /// What every lock runs for this workload, unless only distlock is measured.
     pub(crate) fn plan(self) -> Option<Plan> {
         let cycles = |clients, tasks, names| Plan::Cycles {
@@ -95,12 +124,20 @@ pub(crate) struct Run {
     pub(crate) hand_offs_ms: Vec<f64>,
     /// How often a lock was granted while another task held it.
     pub(crate) overlaps: u64,
+    #[serde(skip)]
+    pub(crate) cpu: CpuTime,
 }
 
 /// A run of hand-offs goes on until it has this many, however short it was meant to be.
 pub(crate) const LEAST_HAND_OFFS: usize = 5;
 
-pub(crate) async fn drive(library: &impl Library, plan: &Plan, timing: Timing) -> Result<Run> {
+/// `server` is the process whose CPU time is measured beside this one's.
+pub(crate) async fn drive(
+    library: &impl Library,
+    plan: &Plan,
+    timing: Timing,
+    server: Option<u32>,
+) -> Result<Run> {
     // New names for every run, so that none meets what another left behind.
     let prefix = format!("{:08x}", fastrand::u32(..));
     match plan {
@@ -118,7 +155,12 @@ pub(crate) async fn drive(library: &impl Library, plan: &Plan, timing: Timing) -
                 let client = library.connect(&task_names).await?;
                 mutexes.extend(client.into_iter().zip(rooms.iter().cloned().cycle()));
             }
-            let mut run = cycles(mutexes, clients * tasks > names, timing).await?;
+            let (run, cpu) = tokio::join!(
+                cycles(mutexes, clients * tasks > names, timing),
+                cpu::during(timing, std::process::id(), server),
+            );
+            let (mut run, _mutexes) = run?;
+            run.cpu = cpu;
             run.overlaps = rooms.iter().map(|room| room.overlaps()).sum();
             Ok(run)
         }
@@ -131,11 +173,12 @@ pub(crate) async fn drive(library: &impl Library, plan: &Plan, timing: Timing) -
     }
 }
 
+/// Gives the mutexes back, so that no client closes while others or its server are being timed.
 async fn cycles(
     mutexes: Vec<(Box<dyn Mutex>, Arc<Room>)>,
     contended: bool,
     timing: Timing,
-) -> Result<Run> {
+) -> Result<(Run, Vec<Box<dyn Mutex>>)> {
     let start = Instant::now() + timing.lead_in;
     let end = start + timing.length;
     let tasks = mutexes.into_iter().map(|(mut mutex, room)| {
@@ -156,17 +199,17 @@ async fn cycles(
                 asked = Instant::now();
                 cycles += u64::from((start..end).contains(&asked));
             }
-            // The mutex goes back too, so that no client closes while others are being timed.
             anyhow::Ok((cycles, longest_wait, mutex))
         })
     });
-    let mut run = Run::default();
+    let (mut run, mut mutexes) = (Run::default(), Vec::new());
     for task in try_join_all(tasks).await? {
-        let (cycles, longest_wait, _mutex) = task?;
+        let (cycles, longest_wait, mutex) = task?;
+        mutexes.push(mutex);
         run.cycles.push(cycles);
         run.longest_wait_ms = run.longest_wait_ms.max(millis(longest_wait));
     }
-    Ok(run)
+    Ok((run, mutexes))
 }
 
 async fn hand_offs(
@@ -253,7 +296,7 @@ mod tests {
             length: Duration::from_millis(500),
         };
         let plan = workload.plan().unwrap();
-        drive(library, &plan, timing).await.unwrap()
+        drive(library, &plan, timing, None).await.unwrap()
     }
 
     #[tokio::test]

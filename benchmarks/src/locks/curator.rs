@@ -8,6 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 
 use super::Contender;
+use crate::cpu;
 use crate::helper::Helper;
 use crate::workload::{LEAST_HAND_OFFS, Plan, Run, Timing};
 
@@ -33,19 +34,27 @@ impl Contender for Curator {
         length * 6
     }
 
-    async fn run(&mut self, plan: &Plan, timing: Timing) -> Result<Run> {
+    async fn run(&mut self, plan: &Plan, timing: Timing, server: Option<u32>) -> Result<Run> {
         let (lead_in, length) = (timing.lead_in.as_nanos(), timing.length.as_nanos());
-        let request = match plan {
+        match plan {
             Plan::Cycles {
                 clients,
                 tasks,
                 names,
-            } => format!("cycles {clients} {tasks} {names} {lead_in} {length}"),
+            } => {
+                let request = format!("cycles {clients} {tasks} {names} {lead_in} {length}");
+                let process = self.0.ask(&request).await?;
+                let cpu = cpu::during(timing, process, server).await;
+                Ok(Run {
+                    cpu,
+                    ..self.0.answer().await?
+                })
+            }
             Plan::HandOffs { hold_ms } => {
                 let (least, most) = (hold_ms.start, hold_ms.end);
-                format!("hand-offs {least} {most} {LEAST_HAND_OFFS} {length}")
+                let request = format!("hand-offs {least} {most} {LEAST_HAND_OFFS} {length}");
+                self.0.ask(&request).await
             }
-        };
-        self.0.ask(&request).await
+        }
     }
 }

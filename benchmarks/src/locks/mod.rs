@@ -30,7 +30,8 @@ pub(crate) trait Contender: Send {
         length / 4
     }
 
-    async fn run(&mut self, plan: &Plan, timing: Timing) -> Result<Run>;
+    /// `server` is the process whose CPU time is measured beside the client's.
+    async fn run(&mut self, plan: &Plan, timing: Timing, server: Option<u32>) -> Result<Run>;
 }
 
 /// A lock that is called from Rust.
@@ -57,7 +58,7 @@ impl<L: Library> Contender for L {
         L::NAME
     }
 
-    async fn run(&mut self, plan: &Plan, timing: Timing) -> Result<Run> {
-        workload::drive(self, plan, timing).await
+    async fn run(&mut self, plan: &Plan, timing: Timing, server: Option<u32>) -> Result<Run> {
+        workload::drive(self, plan, timing, server).await
     }
 }

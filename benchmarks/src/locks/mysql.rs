@@ -13,7 +13,7 @@ pub(crate) struct LeaseRow {
 
 impl LeaseRow {
     pub(crate) async fn create(url: &str) -> Result<Self> {
-        let create = "CREATE TABLE lease_rows (
+        let create = "CREATE TABLE IF NOT EXISTS lease_rows (
             name VARBINARY(64) PRIMARY KEY, owner BIGINT, expires_at DATETIME(6))";
         let mut connection = MySqlConnection::connect(url).await?;
         sqlx::query(create).execute(&mut connection).await?;

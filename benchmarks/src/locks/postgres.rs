@@ -28,7 +28,7 @@ pub(crate) struct LeaseRow {
 
 impl LeaseRow {
     pub(crate) async fn create(url: &str, protocol: Protocol) -> Result<Self> {
-        let create = "CREATE TABLE lease_rows (
+        let create = "CREATE TABLE IF NOT EXISTS lease_rows (
             name bytea PRIMARY KEY, owner bigint, expires_at timestamptz)";
         let options = options(url)?;
         let mut connection = options.connect().await?;

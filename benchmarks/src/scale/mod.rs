@@ -109,7 +109,7 @@ async fn queue(store: Store, deployment: &Deployment, length: Duration) -> Resul
         };
         // Time for the queue to fill.
         let lead_in = Duration::from_millis(2) * queued as u32;
-        let run = checked_run(store, &mut ours, &plan, Timing { lead_in, length }).await?;
+        let run = checked_run(store, &mut ours, &plan, Timing { lead_in, length }, None).await?;
         let cost = millis(length) / run.cycles.iter().sum::<u64>() as f64;
         let what = format!("ms per hand-off with {} queued", grouped(queued as u64));
         figures.push(Figure::new(what, cost, None));
