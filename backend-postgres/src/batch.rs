@@ -10,9 +10,9 @@ use distlock_core::{Name, Result, Token};
 use parking_lot::Mutex;
 use sqlx::postgres::PgRow;
 
-use crate::connection::{Connection, PostgresDialer};
-use crate::error::{from_driver, not_understood};
-use crate::layout::{self, Namespace, Outcome, ROWS_PER_SWEEP, Write};
+use crate::connection::{Connection, PostgresDialer, Statement};
+use crate::error::{from_driver, is_missing_statement, not_understood};
+use crate::layout::{self, Namespace, Outcome, ROWS_PER_SWEEP, Write, column};
 
 /// Keeps a transaction's replies within a socket's buffer, so that the server reaches the commit
 /// even if the client has stopped reading.
@@ -140,29 +140,53 @@ impl TransactionCarrier {
     }
 
     async fn write(&self, connection: &Connection, writes: &[&Write]) -> Result<Vec<Answer>> {
-        let mut sql = self.namespace.write(writes);
         let adds = writes
             .iter()
             .any(|write| matches!(write, Write::Acquire(_)));
-        let sweeps = adds && *self.next_sweep.lock() <= Instant::now();
-        if sweeps {
-            sql = format!("{sql}; {}", layout::sweep());
-        }
-        let statements = connection.run(&sql).await.map_err(from_driver)?;
-        let swept_all = statements
-            .last()
-            .is_some_and(|it| it.rows_affected < ROWS_PER_SWEEP as u64);
-        if sweeps && swept_all {
-            *self.next_sweep.lock() = Instant::now() + SWEEP_EVERY;
-        }
-        let mut replies = Vec::with_capacity(writes.len());
-        for row in statements.iter().flat_map(|statement| &statement.rows) {
-            match Outcome::parse(row)? {
-                Outcome::HandedOver(id, token) => self.recipients.grant(id, token),
-                outcome => replies.push(Answer::Written(outcome)),
+        let statements = if adds && *self.next_sweep.lock() <= Instant::now() {
+            self.write_and_sweep(connection, writes).await
+        } else {
+            self.write_only(connection, writes).await
+        };
+        let statements = statements.map_err(from_driver)?;
+        let row = statements.first().and_then(|it| it.rows.first());
+        let answers: &str = column(row.ok_or_else(not_understood)?, 0)?;
+        let read = |answer| {
+            let (outcome, handed_over) = Outcome::parse(answer)?;
+            handed_over.for_each(|(id, token)| self.recipients.grant(id, token));
+            Ok(Answer::Written(outcome))
+        };
+        answers.split(';').map(read).collect()
+    }
+
+    async fn write_only(
+        &self,
+        connection: &Connection,
+        writes: &[&Write],
+    ) -> sqlx::Result<Vec<Statement>> {
+        if let (Some(prepared), [write]) = (&connection.prepared, writes)
+            && !matches!(write, Write::Renew(_))
+        {
+            let sql = self.namespace.write_prepared(prepared, write);
+            match connection.run_without_prelude(sql).await {
+                Err(error) if is_missing_statement(&error) => {}
+                statements => return statements,
             }
         }
-        Ok(replies)
+        connection.run(&self.namespace.write(writes)).await
+    }
+
+    async fn write_and_sweep(
+        &self,
+        connection: &Connection,
+        writes: &[&Write],
+    ) -> sqlx::Result<Vec<Statement>> {
+        let sql = format!("{}; {}", self.namespace.write(writes), layout::sweep());
+        let statements = connection.run(&sql).await?;
+        if (statements.last()).is_some_and(|it| it.rows_affected < ROWS_PER_SWEEP as u64) {
+            *self.next_sweep.lock() = Instant::now() + SWEEP_EVERY;
+        }
+        Ok(statements)
     }
 }
 

@@ -16,7 +16,7 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, Either, Executor, PgC
 use tokio::time::timeout;
 
 use crate::error::{from_driver, is_missing_layout, not_understood, read_only, standby};
-use crate::layout::{DDL, Schema, VERSION, column};
+use crate::layout::{DDL, Prepared, Schema, VERSION, column};
 
 /// How long each of several servers has to answer before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(200);
@@ -30,7 +30,8 @@ const DESCRIBE_SESSION: &str = "SELECT pg_is_in_recovery(), \
      WHERE name IN ('application_name', 'DateStyle'))";
 
 const READ_VERSION: &str = "SELECT max(version) FROM distlock_layout";
-const FIND_OTHER_OBJECTS: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc \
+const FIND_OTHER_OBJECTS: &str = "SELECT 'distlock_write'::regproc, 'distlock_read'::regproc, \
+    'distlock_acquire'::regproc, 'distlock_release'::regproc, 'distlock_admit'::regproc \
     FROM distlock_claims, distlock_tokens, distlock_markers LIMIT 0";
 
 /// `IF NOT EXISTS` fails if two sessions race. The key is `distlock` in ASCII.
@@ -125,7 +126,7 @@ impl PostgresDialer {
                 self.schema.quoted()
             ),
             server,
-            is_direct: false,
+            prepared: None,
             preferred: None,
         };
         let session = connection
@@ -140,7 +141,7 @@ impl PostgresDialer {
         if column(session, 1)? {
             return Err(read_only());
         }
-        connection.is_direct = column(session, 2)?;
+        connection.prepared = column::<bool>(session, 2)?.then(Prepared::new);
         connection.ensure_layout(&self.schema).await?;
         Ok(connection)
     }
@@ -232,8 +233,8 @@ pub(crate) struct Connection {
     prelude: String,
     /// Which of the dialer's servers it leads to.
     pub(crate) server: usize,
-    /// Whether no pooler is in between.
-    pub(crate) is_direct: bool,
+    /// Only if no pooler is in between.
+    pub(crate) prepared: Option<Prepared>,
     /// The dialer's preferred server. Only the connection that won its dial has it, and moves it on.
     preferred: Option<Arc<AtomicUsize>>,
 }
@@ -245,14 +246,25 @@ pub(crate) struct Statement {
 }
 
 impl Connection {
+    pub(crate) fn is_direct(&self) -> bool {
+        self.prepared.is_some()
+    }
+
     /// Runs statements as one transaction, in one round trip. The server commits it by itself, or
     /// rolls it back after an error.
     pub(crate) async fn run(&self, sql: &str) -> sqlx::Result<Vec<Statement>> {
         const IN_PRELUDE: usize = 3;
+        let statements = self.run_without_prelude([&self.prelude, sql].concat());
+        Ok(statements.await?.into_iter().skip(IN_PRELUDE).collect())
+    }
+
+    /// For a statement that is [prepared](Prepared). It is still one message of the simple protocol:
+    /// a client that stalled amid the extended protocol's messages would keep its rows locked.
+    pub(crate) async fn run_without_prelude(&self, sql: String) -> sqlx::Result<Vec<Statement>> {
         let driver = self.driver.lock().take();
         let mut driver = driver.ok_or(io::Error::from(io::ErrorKind::NotConnected))?;
         let (mut statements, mut rows) = (Vec::new(), Vec::new());
-        let results = driver.fetch_many(AssertSqlSafe([&self.prelude, sql].concat()));
+        let results = driver.fetch_many(AssertSqlSafe(sql));
         let ended = results.try_for_each(|result| {
             match result {
                 Either::Right(row) => rows.push(row),
@@ -267,11 +279,13 @@ impl Connection {
         if matches!(ended, Ok(()) | Err(sqlx::Error::Database(_))) {
             *self.driver.lock() = Some(driver);
         }
-        ended.map(|()| statements.into_iter().skip(IN_PRELUDE).collect())
+        ended.map(|()| statements)
     }
 
     async fn ensure_layout(&self, schema: &Schema) -> Result<()> {
-        let find = format!("{READ_VERSION}; {FIND_OTHER_OBJECTS}");
+        let set_up = self.prepared.as_ref().map(|it| it.set_up(schema));
+        let set_up = set_up.unwrap_or_default();
+        let find = format!("{READ_VERSION}; {FIND_OTHER_OBJECTS}; {set_up}");
         if self.finds_layout(&find).await? {
             return Ok(());
         }

@@ -16,6 +16,7 @@ pub(crate) const TLS: TlsSpelling = TlsSpelling {
 const PROTOCOL_VIOLATION: &str = "08P01";
 const BAD_PARAMETER_VALUE: &str = "22023";
 const READ_ONLY: &str = "25006";
+const UNKNOWN_STATEMENT: &str = "26000";
 const NOT_AUTHORIZED: &str = "28000";
 const WRONG_PASSWORD: &str = "28P01";
 const UNKNOWN_DATABASE: &str = "3D000";
@@ -127,6 +128,10 @@ fn has_code(error: &sqlx::Error, code: &str) -> bool {
 
 pub(crate) fn is_missing_layout(error: &sqlx::Error) -> bool {
     has_code(error, UNKNOWN_TABLE) || has_code(error, UNKNOWN_FUNCTION)
+}
+
+pub(crate) fn is_missing_statement(error: &sqlx::Error) -> bool {
+    has_code(error, UNKNOWN_STATEMENT)
 }
 
 /// Whether a row that was to be locked is gone. A serializable transaction's other conflicts have

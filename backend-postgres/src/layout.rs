@@ -51,7 +51,36 @@ impl Schema {
 }
 
 pub(crate) fn bytea(bytes: impl AsRef<[u8]>) -> String {
-    format!("decode('{}','hex')", hex::encode(bytes))
+    format!("E'\\\\x{}'::bytea", hex::encode(bytes))
+}
+
+/// What a connection that has its session to itself prepares, so that a lone request is one short
+/// statement.
+pub(crate) struct Prepared {
+    /// Part of the statements' names. Should a pooler go unnoticed, they fail in another session,
+    /// and never run without their settings.
+    key: u64,
+}
+
+impl Prepared {
+    pub(crate) fn new() -> Self {
+        let key = fastrand::u64(..);
+        Self { key }
+    }
+
+    /// Gives the session the settings that `distlock_write` and its transaction would have.
+    pub(crate) fn set_up(&self, schema: &Schema) -> String {
+        format!(
+            "SET default_transaction_isolation = 'read committed'; SET lock_timeout = '1s'; \
+             SET search_path = {}, pg_temp; SET synchronous_commit = off; \
+             SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; \
+             SET jit = off; SET plan_cache_mode = force_generic_plan; DEALLOCATE ALL; \
+             PREPARE acquire_{key} AS SELECT distlock_acquire($1,$2,$3,$4,$5,$6,$7,$8,$9); \
+             PREPARE release_{key} AS SELECT distlock_release($1,$2,$3,$4,$5,$6)",
+            schema.quoted(),
+            key = self.key,
+        )
+    }
 }
 
 /// One request for `distlock_write`.
@@ -73,45 +102,78 @@ impl Write {
         }
     }
 
-    /// Whether a crash must not undo it. The owner of an evicted claim or a ticket could renew a
-    /// claim that came back, and a minimum hold could be cut short.
-    fn is_durable_removal(&self) -> bool {
+    /// The action, and the arguments of its function from the name on.
+    fn fields(&self, counter: u16) -> (&'static str, Vec<Field<'_>>) {
+        let (name, id) = self.row();
+        let mut fields = vec![Field::Bytes(name.as_bytes()), Field::plain(id)];
+        // The owner of an evicted claim or a ticket could renew a claim that came back after a
+        // crash, and a minimum hold could be cut short. So those removals are durable.
+        let mut release = |keep_for: Duration, by_another: bool| {
+            fields.extend([
+                Field::plain(counter),
+                Field::plain(keep_for.as_micros()),
+                Field::plain(by_another || !keep_for.is_zero()),
+            ]);
+            "release"
+        };
+        let action = match self {
+            Self::Release(it) => release(it.keep_for, it.claim.is_from_ticket()),
+            Self::Evict(..) => release(Duration::ZERO, true),
+            Self::Acquire(claim) => {
+                fields.extend([
+                    Field::plain(counter),
+                    Field::plain(claim.granted_lease().as_micros()),
+                    Field::plain(claim.waiting_lease().as_micros()),
+                    Field::plain(claim.queues()),
+                    Field::plain(claim.mode().code()),
+                    Field::Bytes(claim.label().as_bytes()),
+                ]);
+                "acquire"
+            }
+            Self::Renew(renewal) => {
+                fields.extend([
+                    Field::plain(renewal.token),
+                    Field::plain(renewal.claim.lease().as_micros()),
+                    Field::plain(renewal.hold_count),
+                ]);
+                "renew"
+            }
+        };
+        (action, fields)
+    }
+}
+
+enum Field<'a> {
+    /// Text from outside.
+    Bytes(&'a [u8]),
+    /// It needs no escaping.
+    Plain(String),
+}
+
+impl Field<'_> {
+    /// How many an acquire has, which is the most.
+    const MOST: usize = 8;
+
+    fn plain(value: impl ToString) -> Self {
+        Self::Plain(value.to_string())
+    }
+
+    fn into_argument(self) -> String {
         match self {
-            Self::Release(release) => release.claim.is_from_ticket() || !release.keep_for.is_zero(),
-            Self::Evict(..) => true,
-            Self::Acquire(_) | Self::Renew(_) => false,
+            Self::Bytes(bytes) => bytea(bytes),
+            Self::Plain(text) => format!("'{text}'"),
         }
     }
 
-    /// The request as a row of an SQL array. Such rows must be of one length, so zeros pad them.
-    fn fields(&self, counter: u16) -> String {
-        let (name, id) = self.row();
-        let name = hex::encode(name.as_bytes());
-        let release = |keep_for: Duration| {
-            format!("{{release,{name},{id},{},0,0,0,0,0}}", keep_for.as_micros())
-        };
+    fn into_array_element(self) -> String {
         match self {
-            Self::Acquire(claim) => format!(
-                "{{acquire,{name},{id},{},{},{},{},{counter},\"{}\"}}",
-                claim.granted_lease().as_micros(),
-                claim.waiting_lease().as_micros(),
-                claim.queues(),
-                claim.mode().code(),
-                hex::encode(claim.label()),
-            ),
-            Self::Renew(renewal) => format!(
-                "{{renew,{name},{id},{},{},{},0,0,0}}",
-                renewal.claim.lease().as_micros(),
-                renewal.token,
-                renewal.hold_count,
-            ),
-            Self::Release(request) => release(request.keep_for),
-            Self::Evict(..) => release(Duration::ZERO),
+            Self::Bytes(bytes) => format!("\"{}\"", hex::encode(bytes)),
+            Self::Plain(text) => text,
         }
     }
 }
 
-/// A row from `distlock_write`.
+/// The answer to one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Granted(Token),
@@ -121,24 +183,31 @@ pub(crate) enum Outcome {
     Busy,
     Done,
     Gone,
-    /// Answers no request: a waiter of this process now holds.
-    HandedOver(ClaimId, Token),
 }
 
 impl Outcome {
-    pub(crate) fn parse(row: &PgRow) -> Result<Self> {
-        let token = || column(row, 2).map(Token::new);
-        Ok(match column(row, 0)? {
+    /// Also gives the waiters of this process that the request has let in.
+    pub(crate) fn parse(answer: &str) -> Result<(Self, impl Iterator<Item = (ClaimId, Token)>)> {
+        let (outcome, handed_over) = answer.split_once(',').unwrap_or((answer, ""));
+        let (word, token) = outcome.split_once(' ').unwrap_or((outcome, ""));
+        let token = || token.parse().map_err(|_| not_understood());
+        let outcome = match word {
             "granted" => Self::Granted(token()?),
             "queued" => Self::Queued(token()?),
             "fenced" => Self::Fenced(token()?),
             "busy" => Self::Busy,
             "done" => Self::Done,
             "gone" => Self::Gone,
-            "handed over" => Self::HandedOver(column::<&str>(row, 1)?.parse()?, token()?),
             _ => return Err(not_understood()),
-        })
+        };
+        Ok((outcome, handed_over.split(',').filter_map(parse_hand_off)))
     }
+}
+
+/// Which claim now holds, from an answer or a notification.
+pub(crate) fn parse_hand_off(text: &str) -> Option<(ClaimId, Token)> {
+    let (id, token) = text.split_once(' ')?;
+    Some((id.parse().ok()?, token.parse().ok()?))
 }
 
 /// Builds the statements for one namespace.
@@ -162,13 +231,27 @@ impl Namespace {
             if !matches!(write, Write::Renew(_)) {
                 counters.insert(counter);
             }
-            write.fields(counter)
+            let (action, fields) = write.fields(counter);
+            // The rows of an SQL array must be of one length.
+            let padding = ",0".repeat(Field::MOST - fields.len());
+            let fields = comma_separated(fields.into_iter().map(Field::into_array_element));
+            format!("{{{action},{fields}{padding}}}")
         }));
         format!(
-            "SELECT * FROM distlock_write({},'{{{}}}','{{{requests}}}',{})",
+            "SELECT distlock_write({},'{{{}}}','{{{requests}}}')",
             self.literal(),
             comma_separated(counters),
-            writes.iter().any(|write| write.is_durable_removal()),
+        )
+    }
+
+    /// The statement that applies one acquire or release, and needs no other before it.
+    pub(crate) fn write_prepared(&self, prepared: &Prepared, write: &Write) -> String {
+        let (action, fields) = write.fields(sql::token_counter(&self.0, write.row().0));
+        let arguments = comma_separated(fields.into_iter().map(Field::into_argument));
+        format!(
+            "EXECUTE {action}_{}({},{arguments})",
+            prepared.key,
+            self.literal()
         )
     }
 
@@ -190,7 +273,8 @@ impl Namespace {
 /// claim locked, and take that for a fence.
 pub(crate) fn sweep() -> String {
     format!(
-        "SET LOCAL synchronous_commit = on; DELETE FROM distlock_claims WHERE ctid = ANY (ARRAY(\
+        "SET LOCAL synchronous_commit = on; SET LOCAL enable_seqscan = on; \
+         DELETE FROM distlock_claims WHERE ctid = ANY (ARRAY(\
          SELECT claim.ctid FROM distlock_tokens JOIN distlock_claims claim USING (counter) \
          WHERE expires_at <= statement_timestamp() LIMIT {ROWS_PER_SWEEP} FOR UPDATE SKIP LOCKED))"
     )

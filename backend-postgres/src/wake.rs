@@ -85,7 +85,7 @@ impl Waker {
     /// messages to whoever has that connection next.
     fn listen_for(&self, waiter: ClaimId) {
         let connection = self.shared.batches.carrier().connection.current();
-        let Some(connection) = connection.filter(|it| it.is_direct) else {
+        let Some(connection) = connection.filter(|it| it.is_direct()) else {
             return;
         };
         *self.shared.needed_at.lock() = Instant::now();
@@ -125,9 +125,7 @@ impl Shared {
             let Some(notification) = received.map_err(from_driver)? else {
                 break;
             };
-            let grant = notification.payload().split_once(' ');
-            if let Some((Ok(id), Ok(token))) = grant.map(|(id, token)| (id.parse(), token.parse()))
-            {
+            if let Some((id, token)) = layout::parse_hand_off(notification.payload()) {
                 self.batches.carrier().recipients.grant(id, token);
                 *self.needed_at.lock() = Instant::now();
             }

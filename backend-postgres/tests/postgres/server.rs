@@ -188,6 +188,7 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(
     let Acquired::Granted(grant) = stores[0].acquire(&renewed).await? else {
         bail!("a new name is busy");
     };
+    let mut other = session(cx.url()).await?;
     testbed
         .pause(1 - testbed.leader(cx.namespace(), "x").await?)
         .await?;
@@ -199,7 +200,15 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(
         Renewal::new(renewed, grant.token, 1),
         evicted.id().to_string(),
     );
+    // A client does not choose which requests share a batch. No lock has these counters.
+    let take = |n| format!("{{acquire,0{n},batched-{n},500{n},1000000,1000000,false,0,00}}");
+    let batch = format!(
+        "SELECT distlock_write('{}', '{{5001,5002,5003}}', '{{{}}}')",
+        cx.namespace(),
+        [1, 2, 3].map(take).join(","),
+    );
     tokio::select! {
+        answer = run(&mut other, &batch) => bail!("a batch of grants gave {answer:?}"),
         answer = stores[1].acquire(&new) => bail!("a grant gave {answer:?}"),
         answer = stores[2].release(&hand_off) => bail!("a hand-off gave {answer:?}"),
         answer = stores[3].renew(&renewal) => bail!("a renewal gave {answer:?}"),
