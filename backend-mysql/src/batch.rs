@@ -1,5 +1,6 @@
 //! A batch of jobs as one packet and one commit.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -201,12 +202,20 @@ impl PacketCarrier {
         if !to_delete.is_empty() {
             packet.push(sweep::delete(&to_delete));
         }
-        packet.extend(self.namespace.add(&claims));
         // One order for all batches makes deadlocks rare.
         changes.sort();
-        for (_, index, sql) in changes {
-            plan.steps[index] = Some(packet.push(sql));
-        }
+        // Adding locks counters, which other clients wait for until the commit. So it comes last,
+        // but for changes to the very claims that it adds.
+        let added: HashSet<_> = claims.iter().map(|claim| claim.id()).collect();
+        let (after, before) = (changes.into_iter()).partition(|(row, ..)| added.contains(&row.1));
+        let mut push_changes = |packet: &mut Packet, changes: Vec<_>| {
+            for (_, index, sql) in changes {
+                plan.steps[index] = Some(packet.push(sql));
+            }
+        };
+        push_changes(&mut packet, before);
+        packet.extend(self.namespace.add(&claims));
+        push_changes(&mut packet, after);
         // Asked again, because a commit made after a demotion may never reach the new primary.
         if transaction {
             packet.push("COMMIT");
