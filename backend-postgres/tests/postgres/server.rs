@@ -188,10 +188,10 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(
     let Acquired::Granted(grant) = stores[0].acquire(&renewed).await? else {
         bail!("a new name is busy");
     };
-    let mut other = session(cx.url()).await?;
-    testbed
-        .pause(1 - testbed.leader(cx.namespace(), "x").await?)
-        .await?;
+    let primary = testbed.leader(cx.namespace(), "x").await?;
+    let hosts = Vec::from_iter(testbed.endpoints().await?.iter().map(ToString::to_string));
+    let mut other = session(&cx.url().replace(&hosts.join(","), &hosts[primary])).await?;
+    testbed.pause(1 - primary).await?;
 
     let release = |claim| Release::new(claim, Duration::ZERO);
     timeout(LONG, stores[0].release(&release(lone))).await??;
