@@ -1,5 +1,6 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -9,6 +10,7 @@ import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import org.apache.curator.framework.CuratorFramework;
@@ -69,8 +71,8 @@ public class CuratorWorkloads implements AutoCloseable {
         for (int client = 0; client < clientCount; client++) {
             connect();
         }
-        // Says that the run starts, and whose CPU time to measure.
-        System.out.println(ProcessHandle.current().pid());
+        // Says that the run starts.
+        System.out.println("null");
         long start = System.nanoTime() + leadIn;
         long end = start + length;
         var longestWait = new AtomicLong();
@@ -96,13 +98,22 @@ public class CuratorWorkloads implements AutoCloseable {
             }
         }
         var threads = Executors.newFixedThreadPool(loops.size());
+        var running = loops.stream().map(threads::submit).toList();
+        Duration cpuBefore = cpuTimeAt(start);
+        Duration cpu = cpuTimeAt(end).minus(cpuBefore);
         List<Long> cycles = new ArrayList<>();
-        for (var loop : threads.invokeAll(loops)) {
+        for (var loop : running) {
             cycles.add(loop.get());
         }
         threads.shutdown();
-        return "{\"cycles\":%s,\"longest_wait_ms\":%s,\"overlaps\":%s}"
-                .formatted(cycles, longestWait.get() / 1e6, overlaps);
+        return "{\"cycles\":%s,\"longest_wait_ms\":%s,\"overlaps\":%s,\"cpu\":{\"client\":[%s,%s]}}"
+                .formatted(cycles, longestWait.get() / 1e6, overlaps, cpu.getSeconds(), cpu.getNano());
+    }
+
+    /** The JVM measures itself, because its process ID means nothing outside its container. */
+    private static Duration cpuTimeAt(long nanoTime) throws InterruptedException {
+        TimeUnit.NANOSECONDS.sleep(nanoTime - System.nanoTime());
+        return ProcessHandle.current().info().totalCpuDuration().orElseThrow();
     }
 
     private String handOffs(long leastHold, long mostHold, long leastCount, long length)

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
+use serde::Deserialize;
 use tokio::time::sleep;
 
 use crate::workload::Timing;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub(crate) struct CpuTime {
     pub(crate) client: Option<Duration>,
     pub(crate) server: Option<Duration>,
 }
 
-/// Waits out a run that starts now, and gives what was spent in the part of it that counts.
-pub(crate) async fn during(timing: Timing, client: u32, server: Option<u32>) -> CpuTime {
+/// Waits out a run that starts now, and gives what this process and the server spent in the part of
+/// it that counts.
+pub(crate) async fn during(timing: Timing, server: Option<u32>) -> CpuTime {
+    let client = std::process::id();
     let server_and_children = || server.into_iter().flat_map(with_children);
     sleep(timing.lead_in).await;
     let before = (spent([client]), spent(server_and_children()));

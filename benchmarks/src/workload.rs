@@ -124,7 +124,6 @@ pub(crate) struct Run {
     pub(crate) hand_offs_ms: Vec<f64>,
     /// How often a lock was granted while another task held it.
     pub(crate) overlaps: u64,
-    #[serde(skip)]
     pub(crate) cpu: CpuTime,
 }
 
@@ -157,7 +156,7 @@ pub(crate) async fn drive(
             }
             let (run, cpu) = tokio::join!(
                 cycles(mutexes, clients * tasks > names, timing),
-                cpu::during(timing, std::process::id(), server),
+                cpu::during(timing, server),
             );
             let (mut run, _mutexes) = run?;
             run.cpu = cpu;

@@ -43,12 +43,11 @@ impl Contender for Curator {
                 names,
             } => {
                 let request = format!("cycles {clients} {tasks} {names} {lead_in} {length}");
-                let process = self.0.ask(&request).await?;
-                let cpu = cpu::during(timing, process, server).await;
-                Ok(Run {
-                    cpu,
-                    ..self.0.answer().await?
-                })
+                self.0.ask::<()>(&request).await?;
+                let server = cpu::during(timing, server).await.server;
+                let mut run: Run = self.0.answer().await?;
+                run.cpu.server = server;
+                Ok(run)
             }
             Plan::HandOffs { hold_ms } => {
                 let (least, most) = (hold_ms.start, hold_ms.end);
