@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,4 +22,10 @@ jobs:
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
           rustup default "$version"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      # The scripts install packages only as root, and building an image needs root too.
+      - name: Get the packages and images
+        run: sudo env "PATH=$PATH" scripts/test --prepare
       - run: .ci/run

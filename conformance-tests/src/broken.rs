@@ -28,6 +28,8 @@ pub enum Flaw {
     FoldsNames,
     /// Waiters have no place, so whoever asks first after a release wins.
     JumpsQueue,
+    /// Every claim is granted at once, whoever holds the lock.
+    GrantsEveryone,
 }
 
 impl Flaw {
@@ -39,6 +41,7 @@ impl Flaw {
         Self::RepeatsTokens,
         Self::FoldsNames,
         Self::JumpsQueue,
+        Self::GrantsEveryone,
     ];
 
     /// Gives a sound store this flaw. It shows between processes too, if each of them has it.
@@ -58,6 +61,7 @@ impl Flaw {
             Self::RepeatsTokens => "repeats-tokens",
             Self::FoldsNames => "folds-names",
             Self::JumpsQueue => "jumps-queue",
+            Self::GrantsEveryone => "grants-everyone",
         }
     }
 
@@ -71,6 +75,10 @@ impl Flaw {
                 claim.with_name(folded)
             }
             Self::JumpsQueue => claim.with_queueing(false),
+            Self::GrantsEveryone => {
+                let its_own = Name::new(&claim.id().to_string())?;
+                claim.with_name(its_own)
+            }
             _ => claim,
         })
     }

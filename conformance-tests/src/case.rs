@@ -48,6 +48,8 @@ pub(crate) enum Need {
     Markers,
     /// The `token_base` option.
     TokenBase,
+    /// `Fixture::keeps_exclusion`.
+    SafeFailover,
     /// A store and a process set aside for tests: the case loads the one, or blocks or re-executes
     /// the other.
     Scratch,

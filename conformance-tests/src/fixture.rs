@@ -29,6 +29,14 @@ pub trait Fixture: Send + Sync {
         true
     }
 
+    /// Whether no restart or change of leader lets two guards be valid together. Starts nothing.
+    ///
+    /// A store that can lose writes may still promise this, if it grants nothing while they are at
+    /// risk. The suite then lets it wait for [`heal`](Self::heal).
+    fn keeps_exclusion(&self) -> bool {
+        self.keeps_acknowledged_writes()
+    }
+
     /// Whether tokens go on rising after [`lose_data`](Self::lose_data), as those that follow a
     /// clock do. Starts nothing.
     fn tokens_outlive_the_data(&self) -> bool {
@@ -139,6 +147,29 @@ pub enum Hook {
 }
 
 impl Hook {
+    /// Every hook.
+    pub const ALL: &[Self] = &[
+        Self::Link,
+        Self::WrongCredentials,
+        Self::ExpiringCredentials,
+        Self::LeastRights,
+        Self::Pool,
+        Self::DeadEndpoint,
+        Self::StoredItems,
+        Self::Erase,
+        Self::DropCaches,
+        Self::Restart,
+        Self::LoseData,
+        Self::KillLeader,
+        Self::IsolateLeader,
+    ];
+
+    /// Every hook but these, for a fixture that lacks more than it offers.
+    pub fn all_but(hooks: &[Self]) -> Vec<Self> {
+        let others = Self::ALL.iter().filter(|hook| !hooks.contains(hook));
+        others.copied().collect()
+    }
+
     /// Whether the hook acts on every namespace, so that a case using it needs the store to itself.
     pub fn disturbs_servers(self) -> bool {
         use Hook::{DropCaches, IsolateLeader, KillLeader, LeastRights, LoseData, Restart};

@@ -5,6 +5,7 @@
 //! is reported as ignored, with the reason, and a store that cannot be reached fails.
 //!
 //! - `Suite` is a backend's test binary. It needs the default feature `harness`, and Unix.
+//! - `containers`, behind the feature of that name, starts a real server for it from an image.
 //! - [`Check`] runs the gentle cases against a store that is in use.
 //! - [`broken`] has stores with known flaws, to show that the suite can fail.
 
@@ -15,6 +16,8 @@ pub mod broken;
 mod case;
 mod cases;
 mod check;
+#[cfg(feature = "containers")]
+pub mod containers;
 mod context;
 mod fixture;
 #[cfg(feature = "harness")]
@@ -27,5 +30,5 @@ pub use check::{CaseReport, Check, Outcome, Report};
 pub use context::Context;
 pub use fixture::{Fixture, Hook, Link};
 #[cfg(feature = "harness")]
-pub use harness::{Suite, Target};
+pub use harness::{Ability, Suite, Target};
 pub use proxy::{Direction, Fault, Proxy, Traffic};

@@ -40,7 +40,7 @@ pub(crate) struct Abilities {
     inspect: bool,
     list: bool,
     evict: bool,
-    markers: bool,
+    pub(crate) markers: bool,
     token_base: bool,
 }
 
@@ -118,6 +118,9 @@ impl Subject {
             Need::Evict if !can.evict => Some("cannot release by force"),
             Need::Markers if !can.markers => Some("keeps no marker of a move"),
             Need::TokenBase if !can.token_base => Some("refuses token_base"),
+            Need::SafeFailover if !self.fixture.keeps_exclusion() => {
+                Some("can grant a lock twice when a server fails")
+            }
             Need::Outside if self.in_process => Some("lives and dies with this process"),
             _ => None,
         });

@@ -1,12 +1,12 @@
 //! A private certificate authority for one deployment.
 
 use anyhow::Result;
+use distlock_conformance::containers::Site;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair,
 };
 
-use crate::host::Site;
 use crate::words;
 
 /// Paths of PEM files.

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use distlock_conformance::containers::{Node, Site, wait_for};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use crate::Setup;
-use crate::host::{Node, Site, wait_for};
+use crate::host::open_site;
 use crate::stores::{self, Store};
 
 pub(crate) struct Deployment {
@@ -23,7 +24,7 @@ pub(crate) struct Deployment {
 
 impl Deployment {
     pub(crate) async fn start(setup: Setup, args: &[String]) -> Result<Self> {
-        let site = Site::open(setup.product()).await?;
+        let site = open_site(setup.product()).await?;
         let store = stores::plan(setup, &site, args).await?;
         let dead_endpoint = site.port()?;
         let deployment = Self {

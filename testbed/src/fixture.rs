@@ -32,6 +32,10 @@ impl Fixture for Testbed {
         self.setup().keeps_acknowledged_writes()
     }
 
+    fn keeps_exclusion(&self) -> bool {
+        self.keeps_acknowledged_writes() || self.has_redis_safeguards()
+    }
+
     fn tokens_outlive_the_data(&self) -> bool {
         self.setup().tokens_follow_the_clock()
     }

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use distlock_conformance::containers::{Site, in_background};
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 
-use crate::host::{Site, in_background};
+use crate::host::open_site;
 use crate::product::Product;
 use crate::words;
 
@@ -26,7 +27,7 @@ const JARS: [&str; 6] = [
 /// `SIGKILL` its container stays until this process exits.
 pub async fn java(source: impl AsRef<Path>) -> Result<Command> {
     static SITE: OnceCell<Arc<Site>> = OnceCell::const_new();
-    let site = in_background(SITE.get_or_try_init(|| Site::open(Product::Curator))).await?;
+    let site = in_background(SITE.get_or_try_init(|| open_site(Product::Curator))).await?;
     let source = source.as_ref();
     let program = std::fs::read_to_string(source)
         .with_context(|| format!("cannot read {}", source.display()))?;

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use distlock_conformance::containers::Site;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-
-use crate::host::Site;
 
 /// Tells which node opened a connection from its first bytes, which it may also edit.
 type Identify = dyn Fn(&mut [u8]) -> Option<usize> + Send + Sync;

@@ -4,13 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use distlock_conformance::containers::{OnDemand, in_background};
 use tokio::process::Command;
-use tokio::sync::OnceCell;
 
 use crate::Setup;
 use crate::address::Address;
 use crate::deployment::Deployment;
-use crate::host::{RUNTIME, in_background};
 
 /// One deployment of a [`Setup`], and the [`Fixture`](crate::Fixture) for it.
 ///
@@ -20,8 +19,7 @@ pub struct Testbed {
     setup: Setup,
     args: Vec<String>,
     url_options: Vec<String>,
-    /// A failed start is kept too, so that a hundred cases do not each wait for it again.
-    started: Arc<OnceCell<Result<Arc<Deployment>>>>,
+    started: OnDemand<Deployment>,
 }
 
 impl Testbed {
@@ -31,7 +29,7 @@ impl Testbed {
             setup,
             args: Vec::new(),
             url_options: Vec::new(),
-            started: Arc::default(),
+            started: OnDemand::default(),
         }
     }
 
@@ -173,24 +171,20 @@ impl Testbed {
     }
 
     pub(crate) async fn deployment(&self) -> Result<Arc<Deployment>> {
-        let (setup, args, started) = (self.setup, self.args.clone(), self.started.clone());
-        in_background(async move {
-            let start = || async { Deployment::start(setup, &args).await.map(Arc::new) };
-            match started.get_or_init(start).await {
-                Ok(deployment) => Ok(deployment.clone()),
-                Err(cause) => Err(anyhow!("{setup} did not start: {cause:#}")),
-            }
-        })
-        .await
+        let (setup, args) = (self.setup, self.args.clone());
+        let start = async move { Deployment::start(setup, &args).await };
+        let started = self.started.get(start).await;
+        started.map_err(|cause| anyhow!("{setup} did not start: {cause}"))
     }
-}
 
-impl Drop for Testbed {
-    fn drop(&mut self) {
-        // Dropping a container blocks, and needs a runtime.
-        if self.started.initialized() {
-            let started = std::mem::take(&mut self.started);
-            RUNTIME.spawn_blocking(move || drop(started));
-        }
+    /// Whether the URL has `restart_grace`, and `min_replicas` for all of a primary's replicas.
+    pub(crate) fn has_redis_safeguards(&self) -> bool {
+        let has = |option: &str| self.url_options.iter().any(|it| it.starts_with(option));
+        has("restart_grace=")
+            && match self.setup {
+                Setup::RedisSentinel => has("min_replicas=2"),
+                Setup::RedisCluster => has("min_replicas=1"),
+                _ => true,
+            }
     }
 }

@@ -13,7 +13,7 @@ mod urls;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use distlock_conformance::{Suite, Target};
+use distlock_conformance::{Hook, Suite, Target};
 use distlock_etcd::EtcdStore;
 use distlock_testbed::{Setup, Testbed};
 
@@ -24,9 +24,28 @@ macro_rules! with {
     };
 }
 
+/// The whole suite, with its skipped cases pinned.
+fn whole_suite(testbed: Testbed) -> Target<Testbed> {
+    use Hook::*;
+    let lacks: &[Hook] = match testbed.setup() {
+        Setup::EtcdCluster => &[Pool, ExpiringCredentials, WrongCredentials, LeastRights],
+        Setup::EtcdTls => &[Pool, DeadEndpoint, KillLeader, IsolateLeader],
+        _ => &[
+            Pool,
+            ExpiringCredentials,
+            WrongCredentials,
+            LeastRights,
+            DeadEndpoint,
+            KillLeader,
+            IsolateLeader,
+        ],
+    };
+    Target::new(testbed.setup().name(), testbed).lacks(&[], lacks)
+}
+
 fn main() -> ExitCode {
     let single = with!(
-        Target::new("etcd", Testbed::new(Setup::Etcd)),
+        whole_suite(Testbed::new(Setup::Etcd)),
         case: interop::etcdctl_lock_and_distlock_exclude_and_wake_each_other,
         interop::etcdctl_lock_is_shown_and_can_be_evicted,
         interop::a_name_with_a_slash_meets_etcdctl_only_as_documented,
@@ -57,7 +76,7 @@ fn main() -> ExitCode {
         urls::the_drivers_options_make_a_store,
     );
     let tls = with!(
-        Target::new("etcd-tls", Testbed::new(Setup::EtcdTls)),
+        whole_suite(Testbed::new(Setup::EtcdTls)),
         case: security::an_unknown_authority_is_refused,
         security::a_client_certificate_is_needed,
         security::a_url_without_tls_is_told_to_use_it,
@@ -85,7 +104,7 @@ fn main() -> ExitCode {
         rotation::a_password_in_the_url_is_denied_once_it_changes,
     );
     let cluster = with!(
-        Target::new("etcd-cluster", Testbed::new(Setup::EtcdCluster)),
+        whole_suite(Testbed::new(Setup::EtcdCluster)),
         case: cluster::a_silent_endpoint_is_passed_over,
     );
     let cluster = with!(

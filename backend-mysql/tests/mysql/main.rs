@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use distlock_conformance::{Suite, Target};
+use distlock_conformance::{Hook, Suite, Target};
 use distlock_core::backend::Claim;
 use distlock_core::{Error, Mode, Name};
 use distlock_mysql::MySqlStore;
@@ -23,9 +23,19 @@ use distlock_testbed::{Setup, Testbed};
 /// So that the cases fit in a default server's 151 connections.
 const CASES_AT_ONCE: u32 = 14;
 
+/// The whole suite, with its skipped cases pinned.
+fn target(setup: Setup) -> Target<Testbed> {
+    use Hook::*;
+    Target::new(setup.name(), Testbed::new(setup))
+        .lacks(
+            &[],
+            &[ExpiringCredentials, DeadEndpoint, KillLeader, IsolateLeader],
+        )
+        .cases_at_once(CASES_AT_ONCE)
+}
+
 fn main() -> ExitCode {
     let connect = |url: String| async move { Ok(Arc::new(connect(&url).await?) as _) };
-    let target = |name, setup| Target::new(name, Testbed::new(setup)).cases_at_once(CASES_AT_ONCE);
     let hostile = |name, setup| {
         Target::new(
             name,
@@ -49,12 +59,9 @@ fn main() -> ExitCode {
         )
     };
     Suite::new(connect)
-        .target(own_cases(target("mysql", Setup::Mysql)))
-        .target(own_cases(target("mariadb", Setup::Mariadb)))
-        .target(logins::tls_cases(urls::tls_cases(target(
-            "mysql-tls",
-            Setup::MysqlTls,
-        ))))
+        .target(own_cases(target(Setup::Mysql)))
+        .target(own_cases(target(Setup::Mariadb)))
+        .target(logins::tls_cases(urls::tls_cases(target(Setup::MysqlTls))))
         .target(replica::cases(
             Target::new("mysql-replica", Testbed::new(Setup::MysqlReplica)).own_cases_only(),
         ))

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use distlock_conformance::{Suite, Target};
+use distlock_conformance::{Hook, Suite, Target};
 use distlock_core::backend::Claim;
 use distlock_core::{Error, ErrorKind, Mode, Name};
 use distlock_postgres::PostgresStore;
@@ -23,6 +23,9 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Executor, PgConnection};
 /// So that the cases fit in a default server's 100 connections.
 const CASES_AT_ONCE: u32 = 10;
 
+/// Each login costs a handshake and SCRAM. With more, they miss their deadlines on a busy machine.
+const TLS_CASES_AT_ONCE: u32 = 4;
+
 /// Adds cases to a target, each named for its module and function.
 macro_rules! with_cases {
     ($target:expr, $($kind:ident $module:ident::$case:ident),* $(,)?) => {
@@ -30,12 +33,29 @@ macro_rules! with_cases {
     };
 }
 
+/// The whole suite, with its skipped cases pinned.
+fn target(setup: Setup) -> Target<Testbed> {
+    use Hook::*;
+    let lacks: &[Hook] = match setup {
+        Setup::PostgresStandby => &[Pool, ExpiringCredentials, IsolateLeader],
+        _ => &[
+            Pool,
+            ExpiringCredentials,
+            DeadEndpoint,
+            KillLeader,
+            IsolateLeader,
+        ],
+    };
+    Target::new(setup.name(), Testbed::new(setup))
+        .lacks(&[], lacks)
+        .cases_at_once(CASES_AT_ONCE)
+}
+
 fn main() -> ExitCode {
     if let Ok(url) = std::env::var(urls::ONLY_CONNECT_TO) {
         return urls::only_connect(&url);
     }
     let connect = |url: String| async move { Ok(Arc::new(connect(&url).await?) as _) };
-    let target = |name, setup| Target::new(name, Testbed::new(setup)).cases_at_once(CASES_AT_ONCE);
     let direct_or_pooled = |target: Target<Testbed>| {
         with_cases!(
             target,
@@ -48,7 +68,7 @@ fn main() -> ExitCode {
         )
     };
     let one_server = with_cases!(
-        direct_or_pooled(target("postgres", Setup::Postgres)),
+        direct_or_pooled(target(Setup::Postgres)),
         case fence::works_under_an_old_snapshot,
         case fence::refuses_another_store_or_database,
         case layout::a_newer_one_is_refused,
@@ -70,18 +90,18 @@ fn main() -> ExitCode {
         case waking::a_listener_is_told_and_closes_when_idle,
     );
     let pooler = with_cases!(
-        direct_or_pooled(target("postgres-pooler", Setup::PostgresPooler)),
+        direct_or_pooled(target(Setup::PostgresPooler)),
         case waking::pooled_and_direct_clients_take_turns,
         case urls::a_pooler_refusal_names_the_remedy,
     );
     let tls = with_cases!(
-        target("postgres-tls", Setup::PostgresTls),
+        target(Setup::PostgresTls).cases_at_once(TLS_CASES_AT_ONCE),
         case urls::verify_the_server,
         case urls::an_authority_in_the_environment_verifies,
         case logins::certificates_are_read_at_each_login,
     );
     let standby = with_cases!(
-        target("postgres-standby", Setup::PostgresStandby),
+        target(Setup::PostgresStandby),
         case server::a_standby_is_unavailable,
         case server::its_own_defaults_draw_no_warning,
         disturbing_case server::only_a_lone_release_skips_the_standby,

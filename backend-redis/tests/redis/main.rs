@@ -12,7 +12,7 @@ mod urls;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use distlock_conformance::{Suite, Target};
+use distlock_conformance::{Ability, Hook, Suite, Target};
 use distlock_redis::RedisStore;
 use distlock_testbed::{Setup, Testbed};
 
@@ -25,7 +25,19 @@ macro_rules! with {
 
 /// What must hold wherever the scripts run.
 fn target(setup: Setup) -> Target<Testbed> {
-    with!(Target::new(setup.name(), Testbed::new(setup)), case:
+    use Hook::*;
+    let lacks: &[Hook] = match setup {
+        Setup::RedisSentinel | Setup::RedisCluster => &[Pool, ExpiringCredentials],
+        _ => &[
+            Pool,
+            ExpiringCredentials,
+            DeadEndpoint,
+            KillLeader,
+            IsolateLeader,
+        ],
+    };
+    let target = Target::new(setup.name(), Testbed::new(setup));
+    with!(target.lacks(&[Ability::SafeFailover], lacks), case:
         layout::random_names_and_namespaces_never_meet,
         topology::a_silent_subscription_sends_its_waiter_back,
     )
@@ -126,6 +138,16 @@ fn cluster() -> Target<Testbed> {
     )
 }
 
+/// With both safeguards, the cases in which servers fail require exclusion.
+fn safeguarded(setup: Setup, replicas_of_a_primary: u32) -> Target<Testbed> {
+    let testbed = Testbed::new(setup)
+        .with_url_option("restart_grace=4s")
+        .with_url_option(format!("min_replicas={replicas_of_a_primary}"));
+    Target::new(format!("{setup}-safeguarded"), testbed)
+        .only(&["servers::clients_carry_on_after", "servers::a_leader"])
+        .lacks(&[], &[])
+}
+
 fn main() -> ExitCode {
     Suite::new(
         |url: String| async move { Ok(Arc::new(RedisStore::connect(&url.parse()?).await?) as _) },
@@ -150,5 +172,7 @@ fn main() -> ExitCode {
     ))
     .target(sentinel())
     .target(cluster())
+    .target(safeguarded(Setup::RedisSentinel, 2))
+    .target(safeguarded(Setup::RedisCluster, 1))
     .run()
 }

@@ -11,7 +11,7 @@ mod urls;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use distlock_conformance::{Suite, Target};
+use distlock_conformance::{Hook, Suite, Target};
 use distlock_testbed::{Setup, Testbed};
 use distlock_zookeeper::ZooKeeperStore;
 
@@ -41,9 +41,42 @@ fn testbed(setup: Setup) -> Testbed {
     ])
 }
 
+/// The whole suite, with its skipped cases pinned.
+fn whole_suite(testbed: Testbed) -> Target<Testbed> {
+    use Hook::*;
+    let lacks: &[Hook] = match testbed.setup() {
+        Setup::ZookeeperEnsemble => &[
+            Pool,
+            DropCaches,
+            ExpiringCredentials,
+            WrongCredentials,
+            LeastRights,
+        ],
+        Setup::ZookeeperDigest => &[
+            Pool,
+            DropCaches,
+            ExpiringCredentials,
+            DeadEndpoint,
+            KillLeader,
+            IsolateLeader,
+        ],
+        _ => &[
+            Pool,
+            DropCaches,
+            ExpiringCredentials,
+            WrongCredentials,
+            LeastRights,
+            DeadEndpoint,
+            KillLeader,
+            IsolateLeader,
+        ],
+    };
+    Target::new(testbed.setup().name(), testbed).lacks(&[], lacks)
+}
+
 fn main() -> ExitCode {
     let single = with_cases!(
-        Target::new("zookeeper", testbed(Setup::Zookeeper)),
+        whole_suite(testbed(Setup::Zookeeper)),
         connections::a_ping_reaches_the_server,
         connections::a_waiter_has_one_connection,
         connections::other_failures_are_not_taken_for_a_full_server,
@@ -71,7 +104,7 @@ fn main() -> ExitCode {
     // ZooKeeper's default. Three servers that share a busy machine stall for too long for less.
     let ensemble = testbed(Setup::ZookeeperEnsemble).with_args(["minSessionTimeout=4000"]);
     let ensemble = with_cases!(
-        Target::new("zookeeper-ensemble", ensemble),
+        whole_suite(ensemble),
         sessions::validity_allows_for_a_followers_late_report,
         urls::one_address_for_an_ensemble_is_warned_of,
     );
@@ -80,7 +113,7 @@ fn main() -> ExitCode {
         connections::a_lost_quorum_is_named,
     );
     let digest = with_cases!(
-        Target::new("zookeeper-digest", testbed(Setup::ZookeeperDigest)),
+        whole_suite(testbed(Setup::ZookeeperDigest)),
         rotation::a_holder_keeps_its_nodes_without_the_new_password,
         rotation::a_denied_holder_reads_its_file_again,
         rotation::a_holder_logs_in_again_from_its_file,

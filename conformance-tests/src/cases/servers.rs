@@ -1,5 +1,7 @@
 //! Things that happen to the servers.
 
+use distlock_core::backend::Marker;
+
 use super::exclusion::contend;
 use crate::kit::*;
 
@@ -9,6 +11,7 @@ cases! {
     clients_carry_on_after_a_restart: [With(Restart)],
     clients_carry_on_after_the_leader_is_killed: [With(KillLeader)],
     clients_carry_on_after_the_leader_is_cut_off: [With(IsolateLeader)],
+    a_leader_that_is_cut_off_grants_nothing_twice: [With(IsolateLeader), SafeFailover],
     a_holder_is_told_when_the_data_is_lost: [With(LoseData)],
 }
 
@@ -58,48 +61,82 @@ async fn clients_carry_on_without_caches_or_history(cx: Context) -> Result<()> {
 }
 
 async fn clients_carry_on_after_a_restart(cx: Context) -> Result<()> {
-    carry_on(&cx, LONG, Duration::ZERO, cx.fixture().restart()).await
+    if !cx.fixture().keeps_acknowledged_writes() {
+        return carry_on(&cx, LONG, async |_| cx.fixture().restart().await).await;
+    }
+    let has_markers = cx.subject.abilities(cx.namespace()).await?.markers;
+    // This one turns no client away.
+    let marker = Marker::New { token_base: 0 };
+    let restart = async |guard: &Guard| {
+        if has_markers {
+            cx.store().await?.add_marker(marker).await?;
+        }
+        cx.fixture().restart().await?;
+        let renewed = persist(async || guard.renew().await).await?;
+        renewed.context("the hold did not survive the restart")?;
+        if has_markers {
+            let connect = async || (cx.subject.connect)(cx.url().to_owned()).await;
+            let found = persist(async || connect().await?.marker().await).await??;
+            ensure!(found == Some(marker), "the marker is now {found:?}");
+        }
+        still_holds(guard).await
+    };
+    // The lease must outlast the slowest restart.
+    carry_on(&cx, 2 * RECOVERY, restart).await
 }
 
 async fn clients_carry_on_after_the_leader_is_killed(cx: Context) -> Result<()> {
-    let kill = cx.fixture().kill_leader(cx.namespace(), "x");
-    carry_on(&cx, 2 * cx.ttl(), 3 * cx.ttl(), kill).await
+    fail_over(&cx, cx.fixture().kill_leader(cx.namespace(), "x")).await
 }
 
 async fn clients_carry_on_after_the_leader_is_cut_off(cx: Context) -> Result<()> {
-    let isolate = cx.fixture().isolate_leader(cx.namespace(), "x");
-    carry_on(&cx, 2 * cx.ttl(), 3 * cx.ttl(), isolate).await
+    fail_over(&cx, cx.fixture().isolate_leader(cx.namespace(), "x")).await
 }
 
-/// One client holds through the upset and for `hold_on` more, if it can, while another waits.
+/// Whether the holder keeps its lock is up to the length of the election.
+async fn fail_over(cx: &Context, depose: impl Future<Output = Result<()>>) -> Result<()> {
+    let fixture = cx.fixture();
+    let upset = async |guard: &Guard| {
+        depose.await?;
+        let election = Instant::now() + 3 * cx.ttl();
+        _ = tokio::time::timeout_at(election, guard.lost()).await;
+        if fixture.keeps_exclusion() && !fixture.keeps_acknowledged_writes() {
+            // Such a store may grant nothing while a server is missing.
+            sleep_until(election).await;
+            fixture.heal().await?;
+        }
+        Ok(())
+    };
+    carry_on(cx, 2 * cx.ttl(), upset).await
+}
+
+/// One client holds through the upset, if it can, while another waits.
 async fn carry_on(
     cx: &Context,
     ttl: Duration,
-    hold_on: Duration,
-    upset: impl Future<Output = Result<()>>,
+    upset: impl AsyncFnOnce(&Guard) -> Result<()>,
 ) -> Result<()> {
     let actors: [_; 2] = cx.actors().await?;
     let [a, b] = &actors;
-    let guard = take(a.lock("x").ttl(ttl)).await?;
+    // A server that has just started may grant nothing yet.
+    let guard = persist(async || a.lock("x").ttl(ttl).acquire().await).await??;
     let first = guard.hold();
     let holder = async {
         b.has_queued(1).await?;
-        upset.await?;
-        _ = tokio::time::timeout(hold_on, guard.lost()).await;
-        // Whether it has kept the lock is up to the length of the outage.
+        upset(&guard).await?;
         drop(guard);
         anyhow::Ok(())
     };
-    let is_durable = cx.fixture().keeps_acknowledged_writes();
+    let keeps_exclusion = cx.fixture().keeps_exclusion();
     let waiter = async {
         let next = persist(async || b.lock("x").ttl(ttl).acquire().await).await??;
-        if is_durable {
+        if keeps_exclusion {
             succeeds(&next, &first)?;
         }
         Ok(next.token())
     };
     let ((), token) = tokio::try_join!(holder, waiter)?;
-    if !is_durable {
+    if !keeps_exclusion {
         // Until then two servers may each think that they lead, and nothing is promised.
         cx.fixture().heal().await?;
     }
@@ -113,6 +150,30 @@ async fn carry_on(
         contend(&actors, "x", 5),
     )
     .await?
+}
+
+/// Asks a leader that does not yet know that it is cut off, and then whoever has replaced it.
+async fn a_leader_that_is_cut_off_grants_nothing_twice(cx: Context) -> Result<()> {
+    let a = cx.actor().await?;
+    let warm = persist(async || a.lock("x").acquire().await).await??;
+    warm.release().await?;
+    cx.fixture().isolate_leader(cx.namespace(), "x").await?;
+    // With a fixed lease, no renewal tells the holder that its grant was forgotten.
+    let asking = a.lock("x").lease(LONG).try_acquire();
+    let (early, ()) = tokio::join!(asking, sleep(3 * cx.ttl()));
+    let early = match early {
+        Err(error) if error.kind() == Unavailable => return Ok(()),
+        early => early?,
+    };
+    cx.fixture().heal().await?;
+    let b = cx.actor().await?;
+    match (
+        early,
+        persist(async || b.lock("x").try_acquire().await).await??,
+    ) {
+        (Some(early), Some(late)) => succeeds(&late, &early),
+        _ => Ok(()),
+    }
 }
 
 async fn a_holder_is_told_when_the_data_is_lost(cx: Context) -> Result<()> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod child;
 mod company;
+mod pin;
 mod target;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
 use self::company::Company;
+pub use self::pin::Ability;
 use self::target::Planned;
 pub use self::target::Target;
 use crate::Fixture;

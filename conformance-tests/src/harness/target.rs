@@ -10,9 +10,10 @@ use tokio::runtime::Builder;
 use tokio::sync::{RwLock, Semaphore};
 
 use super::company::Company;
+use super::pin::{Ability, Pin};
 use crate::case::{Case, Need};
 use crate::subject::{Connect, Subject, contain, random_word};
-use crate::{Context, Fixture, cases};
+use crate::{Context, Fixture, Hook, cases};
 
 type Body = Box<dyn FnOnce(Context) -> LocalBoxFuture<'static, Result<()>> + Send>;
 
@@ -27,7 +28,8 @@ pub struct Target<F> {
     name: String,
     fixture: Arc<F>,
     in_process: bool,
-    whole_suite: bool,
+    suite: Vec<&'static Case>,
+    pin: Option<Pin>,
     cases_at_once: Option<u32>,
     own: Vec<Entry>,
 }
@@ -64,7 +66,8 @@ impl<F: Fixture + 'static> Target<F> {
             name: name.into(),
             fixture: Arc::new(fixture),
             in_process: false,
-            whole_suite: true,
+            suite: cases::all().collect(),
+            pin: None,
             cases_at_once: None,
             own: Vec::new(),
         }
@@ -79,7 +82,31 @@ impl<F: Fixture + 'static> Target<F> {
 
     /// Leaves out the suite's cases, for a set-up that exists to show something else.
     pub fn own_cases_only(mut self) -> Self {
-        self.whole_suite = false;
+        self.suite.clear();
+        self
+    }
+
+    /// Keeps only those of the suite's cases whose names, as `topic::case`, start with a prefix.
+    ///
+    /// # Panics
+    ///
+    /// If a prefix matches no case.
+    pub fn only(mut self, prefixes: &[&str]) -> Self {
+        for prefix in prefixes {
+            let is_known = cases::all().any(|case| case.name().starts_with(prefix));
+            assert!(is_known, "the suite has no case {prefix}");
+        }
+        (self.suite).retain(|case| prefixes.iter().any(|it| case.name().starts_with(it)));
+        self
+    }
+
+    /// Pins the skipped cases, by listing all that the store and the fixture lack.
+    ///
+    /// It adds the case `skips::are_as_pinned`, which fails if a case is skipped for any other
+    /// reason, or if the set-up has something that is listed. Without it, a store that loses an
+    /// ability only skips more cases, and still passes.
+    pub fn lacks(mut self, abilities: &[Ability], hooks: &[Hook]) -> Self {
+        self.pin = Some(Pin::new(abilities, hooks));
         self
     }
 
@@ -165,8 +192,12 @@ impl<F: Fixture + 'static> Target<F> {
         self
     }
 
-    pub(super) fn into_trials(self, connect: Connect) -> impl Iterator<Item = Planned> {
-        let suite = cases::all().filter(|_| self.whole_suite).map(Entry::from);
+    pub(super) fn into_trials(mut self, connect: Connect) -> impl Iterator<Item = Planned> {
+        if let Some(pin) = self.pin.take() {
+            let needed = self.suite.iter().flat_map(|it| it.needs).copied().collect();
+            self = self.case("skips::are_as_pinned", |cx, _| pin.check(cx, needed));
+        }
+        let suite = self.suite.into_iter().map(Entry::from);
         let mut entries: Vec<_> = suite.chain(self.own).collect();
         entries.sort_by_key(|entry| entry.disturbs);
         let subject = Subject::new(connect, self.fixture, self.in_process);

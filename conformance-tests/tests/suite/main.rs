@@ -8,13 +8,19 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use distlock_conformance::broken::Flaw;
-use distlock_conformance::{Fixture, Suite, Target};
+use distlock_conformance::{Ability, Fixture, Hook, Suite, Target};
 use distlock_core::backend::StoreUrl;
 use distlock_core::{DistLock, MemoryStore};
 
 use crate::minimal::MinimalStore;
 
 fn main() -> ExitCode {
+    use Ability::*;
+    let memory = Target::new("memory", At("memory://sound".into())).lacks(&[], Hook::ALL);
+    let optional = [
+        Modes, Fair, MinHold, Tickets, Identity, Inspect, List, Evict, Markers, TokenBase,
+    ];
+    let minimal = Target::new("minimal", At("minimal://".into())).lacks(&optional, Hook::ALL);
     let suite = Suite::new(open)
         .test(
             "check::passes_and_leaves_only_the_users_locks",
@@ -32,8 +38,8 @@ fn main() -> ExitCode {
             "check::fails_if_the_store_cannot_be_opened",
             check::fails_if_the_store_cannot_be_opened,
         )
-        .target(Target::new("memory", At("memory://sound".into())).in_process())
-        .target(Target::new("minimal", At("minimal://".into())).in_process());
+        .target(memory.in_process())
+        .target(minimal.in_process());
     Flaw::ALL
         .iter()
         .fold(suite, |suite, &flaw| suite.target(broken(flaw)))
@@ -108,6 +114,13 @@ fn broken(flaw: Flaw) -> Target<At> {
                 "fairness::waiters_are_granted_in_arrival_order",
                 "out of turn",
             ),
+        ],
+        Flaw::GrantsEveryone => &[
+            (
+                "exclusion::a_holder_shuts_out_other_clients",
+                "should be busy",
+            ),
+            ("exclusion::contenders_hold_one_at_a_time", "valid together"),
         ],
         _ => panic!("no case is expected to catch {flaw}"),
     };

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site, wait_for};
 
 use super::{Store, ask, new_user, nodes_up};
 use crate::address::{Address, PASSWORD, USER};
 use crate::certificates::Certificates;
-use crate::host::{Node, Site, wait_for};
 use crate::peers::{Peers, find};
 use crate::{Setup, words};
 

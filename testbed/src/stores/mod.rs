@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site};
 
 use crate::Setup;
 use crate::address::Address;
-use crate::host::{Node, Site};
 use crate::product::Product;
 
 #[async_trait]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site, output_of, wait_for};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::process::Command;
@@ -14,7 +15,7 @@ use tokio::process::Command;
 use super::{Store, new_user};
 use crate::address::{Address, PASSWORD, USER};
 use crate::certificates::Certificates;
-use crate::host::{Node, Site, cache_dir, output_of, wait_for};
+use crate::host::cache_dir;
 use crate::{Setup, words};
 
 const DATABASE: &str = "distlock";

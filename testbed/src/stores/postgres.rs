@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site, output_of, wait_for};
 use parking_lot::Mutex;
 use tokio::process::Command;
 use tokio::sync::OnceCell;
@@ -14,7 +15,6 @@ use tokio::sync::OnceCell;
 use super::{Store, new_user};
 use crate::address::{Address, PASSWORD, USER};
 use crate::certificates::Certificates;
-use crate::host::{Node, Site, output_of, wait_for};
 use crate::{Setup, words};
 
 const DATABASE: &str = "distlock";

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
+use distlock_conformance::containers::{Node, Site, wait_for};
 
-use super::resp::{call, text};
-use crate::host::{Node, Site, wait_for};
+use super::admin::{call, text};
 use crate::peers::Peers;
 
 const PRIMARIES: usize = 3;

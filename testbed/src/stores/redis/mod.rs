@@ -1,8 +1,8 @@
 //! Redis and Valkey: one server, with or without TLS, Sentinel, or Cluster.
 
+mod admin;
 mod cluster;
 mod layout;
-mod resp;
 mod sentinel;
 
 use std::net::SocketAddr;
@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site, wait_for};
 
-use self::resp::{ADMIN, call, text};
+use self::admin::{ADMIN, call, text};
 use super::{Store, new_user, nodes_up};
 use crate::address::{Address, PASSWORD, USER};
 use crate::certificates::Certificates;
-use crate::host::{Node, Site, wait_for};
 use crate::peers::Peers;
 use crate::{Setup, words};
 

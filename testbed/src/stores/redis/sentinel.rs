@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 
 use super::PEER;
-use super::resp::{call, text};
+use super::admin::{call, text};
 use crate::address::PASSWORD;
 
 pub(super) const SERVICE: &str = "locks";

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 /// Five digits, so that a link can rewrite them, and below the range that the system hands out.
 const PORTS: Range<u16> = 12_000..32_000;
 
-/// Holding the UDP port of the same number keeps every other testbed, in any process, off ours.
+/// Holding the UDP port of the same number keeps every other site, in any process, off ours.
 pub(super) struct Reservation {
     pub(super) address: SocketAddr,
     _marker: UdpSocket,

@@ -12,7 +12,6 @@ use tokio::process::{Child, Command};
 use super::ports::{self, Reservation};
 use super::source::Source;
 use super::user::User;
-use crate::product::Product;
 
 /// Marks a site's containers. Its value is the site's directory.
 pub(super) const LABEL: &str = "distlock-testbed";
@@ -32,7 +31,9 @@ rm -rf "$1" || rm -rf "$1"
 kill -KILL 0
 "#;
 
-pub(crate) struct Site {
+/// The directory and the ports of one deployment. They go, with its containers and processes, when
+/// it is dropped or this process dies.
+pub struct Site {
     /// Has the same path inside containers.
     pub(super) dir: String,
     pub(super) source: Source,
@@ -43,8 +44,10 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    pub(crate) async fn open(product: Product) -> Result<Arc<Self>> {
-        let source = Source::of(product).await?;
+    /// Makes a temporary directory for programs from `source`, which run as `user`.
+    ///
+    /// Call it [in the background](super::in_background).
+    pub fn open(source: Source, user: User) -> Result<Arc<Self>> {
         let dir = tempfile::Builder::new()
             .prefix("distlock-testbed-")
             .tempdir()?
@@ -53,7 +56,6 @@ impl Site {
             .to_str()
             .context("the temporary directory's name is not UTF-8")?
             .to_owned();
-        let user = User::of(product);
         user.give(&dir)?;
         let label = matches!(source, Source::Image(_)).then(|| format!("{LABEL}={dir}"));
         let reaper = Command::new("sh")
@@ -75,32 +77,35 @@ impl Site {
         }))
     }
 
-    pub(crate) fn path(&self, name: &str) -> String {
+    /// A path in the directory, which is the same inside containers.
+    pub fn path(&self, name: &str) -> String {
         format!("{}/{name}", self.dir)
     }
 
     /// Writes a file that the servers can read, and returns its path.
-    pub(crate) fn write(&self, name: &str, contents: &str) -> Result<String> {
+    pub fn write(&self, name: &str, contents: &str) -> Result<String> {
         let path = self.path(name);
         std::fs::write(&path, contents)?;
         self.user.give(&path)?;
         Ok(path)
     }
 
-    pub(crate) fn port(&self) -> Result<SocketAddr> {
+    /// A free loopback port, which no other site takes even while its server is down.
+    pub fn port(&self) -> Result<SocketAddr> {
         let reservation = ports::reserve()?;
         let address = reservation.address;
         self.ports.lock().push(reservation);
         Ok(address)
     }
 
-    pub(crate) fn ports(&self, count: usize) -> Result<Vec<SocketAddr>> {
+    /// Several [ports](Self::port).
+    pub fn ports(&self, count: usize) -> Result<Vec<SocketAddr>> {
         (0..count).map(|_| self.port()).collect()
     }
 
-    /// One of the product's programs, which hears the signals sent to the command.
-    pub(crate) fn tool(&self, words: &[String]) -> Result<Command> {
-        let Source::Image(image) = self.source else {
+    /// A command for one of the source's programs, which hears the signals sent to the command.
+    pub fn tool(&self, words: &[String]) -> Result<Command> {
+        let Source::Image(image) = &self.source else {
             return self.local_command(words);
         };
         let mut docker = Command::new("docker");
@@ -137,12 +142,9 @@ impl Site {
             unreachable!("only local sites run local commands");
         };
         let mut programs = std::env::split_paths(path).map(|dir| dir.join(&words[0]));
-        let program: PathBuf = programs.find(|it| Path::is_file(it)).with_context(|| {
-            format!(
-                "{} is not installed: scripts/test gets what the tests need",
-                words[0]
-            )
-        })?;
+        let program: PathBuf = programs
+            .find(|it| Path::is_file(it))
+            .with_context(|| format!("{} is not installed: it is nowhere in {path:?}", words[0]))?;
         let mut command = Command::new(program);
         command
             .args(&words[1..])

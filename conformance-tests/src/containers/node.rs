@@ -20,7 +20,8 @@ use super::{output_of, process};
 /// Long enough for a JVM on a machine whose cores are all taken.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub(crate) struct Node {
+/// One server, which can be started, killed, frozen and emptied.
+pub struct Node {
     site: Arc<Site>,
     dir: String,
     command: Vec<String>,
@@ -40,8 +41,9 @@ enum Process {
 }
 
 impl Node {
-    /// `dir` is inside the site, and holds all that the server stores.
-    pub(crate) fn new(site: &Arc<Site>, dir: String, command: Vec<String>) -> Self {
+    /// Starts nothing. `dir` is a [path](Site::path) in the site, and holds all that the server
+    /// stores. [`wipe`](Self::wipe) creates it.
+    pub fn new(site: &Arc<Site>, dir: String, command: Vec<String>) -> Self {
         Self {
             site: site.clone(),
             dir,
@@ -51,17 +53,20 @@ impl Node {
         }
     }
 
-    pub(crate) fn with_file(mut self, name: &'static str, contents: String) -> Self {
+    /// Adds a file, such as a configuration, to what the directory holds at first.
+    #[must_use]
+    pub fn with_file(mut self, name: &'static str, contents: String) -> Self {
         self.files.push((name, contents));
         self
     }
 
-    pub(crate) fn dir(&self) -> &str {
+    /// The directory that holds all that the server stores.
+    pub fn dir(&self) -> &str {
         &self.dir
     }
 
     /// Puts the directory back as it was before the first start.
-    pub(crate) async fn wipe(&self) -> Result<()> {
+    pub async fn wipe(&self) -> Result<()> {
         if tokio::fs::try_exists(&self.dir).await? {
             tokio::fs::remove_dir_all(&self.dir).await?;
         }
@@ -73,11 +78,11 @@ impl Node {
         Ok(())
     }
 
-    /// Does nothing if it is running. Returns before it serves.
-    pub(crate) async fn start(&self) -> Result<()> {
+    /// Starts it unless it is running. Returns before it serves: see [`wait_for`].
+    pub async fn start(&self) -> Result<()> {
         let mut running = self.running.lock().await;
         if running.is_none() {
-            let process = match self.site.source {
+            let process = match &self.site.source {
                 Source::Image(image) => self.start_container(image).await?,
                 Source::Local(_) => self.start_locally()?,
             };
@@ -90,7 +95,7 @@ impl Node {
     }
 
     async fn start_container(&self, image: &str) -> Result<Process> {
-        let (name, tag) = image.split_once(':').context("an image needs a tag")?;
+        let (name, tag) = image.rsplit_once(':').context("an image needs a tag")?;
         let container = GenericImage::new(name, tag)
             .with_entrypoint(&self.command[0])
             .with_cmd(&self.command[1..])
@@ -113,8 +118,8 @@ impl Node {
         Ok(Process::Local(command.spawn()?))
     }
 
-    /// As a crash does. Does nothing if it is not running.
-    pub(crate) async fn kill(&self) -> Result<()> {
+    /// Kills it, as a crash does. Does nothing if it is not running.
+    pub async fn kill(&self) -> Result<()> {
         let mut running = self.running.lock().await;
         match running.take().map(|running| running.process) {
             Some(Process::Container(container)) => container.rm().await?,
@@ -124,8 +129,8 @@ impl Node {
         Ok(())
     }
 
-    /// Does nothing if it is not running.
-    pub(crate) async fn set_paused(&self, paused: bool) -> Result<()> {
+    /// Freezes it with its connections open, or lets it go on. Does nothing if it is not running.
+    pub async fn set_paused(&self, paused: bool) -> Result<()> {
         let mut running = self.running.lock().await;
         let Some(running) = running.as_mut().filter(|running| running.paused != paused) else {
             return Ok(());
@@ -141,12 +146,12 @@ impl Node {
     }
 
     /// Whether we have started it, and not killed it since.
-    pub(crate) async fn is_running(&self) -> bool {
+    pub async fn is_running(&self) -> bool {
         self.running.lock().await.is_some()
     }
 
     /// Whether we have neither killed nor paused it.
-    pub(crate) async fn is_up(&self) -> bool {
+    pub async fn is_up(&self) -> bool {
         self.running
             .lock()
             .await
@@ -155,7 +160,7 @@ impl Node {
     }
 
     /// Runs a short command beside the server, which is much quicker than a container of its own.
-    pub(crate) async fn run(&self, words: &[String]) -> Result<String> {
+    pub async fn run(&self, words: &[String]) -> Result<String> {
         let mut command = match self.running.lock().await.as_ref().map(|it| &it.process) {
             Some(Process::Container(container)) => {
                 let mut docker = Command::new("docker");
@@ -206,7 +211,7 @@ async fn freeze(container: &ContainerAsync<GenericImage>) -> Result<()> {
 }
 
 /// Repeats a probe until it succeeds. Fails with the servers' logs if one exits or time runs out.
-pub(crate) async fn wait_for<T, F>(nodes: &[Node], probe: impl Fn() -> F) -> Result<T>
+pub async fn wait_for<T, F>(nodes: &[Node], probe: impl Fn() -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {

@@ -1,18 +1,16 @@
 //! ZooKeeper: one server, with or without a login, or an ensemble of three.
 
-mod wire;
-
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use distlock_conformance::containers::{Node, Site, wait_for};
+use zookeeper_client::{Acl, Acls, AuthId, Client, CreateMode, Error, Permission};
 
-use self::wire::Session;
 use super::{Store, ask, nodes_up};
-use crate::address::{Address, USER};
-use crate::host::{Node, Site, wait_for};
+use crate::address::{Address, PASSWORD, USER};
 use crate::peers::{Peers, find};
 use crate::{Setup, words};
 
@@ -139,11 +137,19 @@ impl Zookeeper {
             .to_owned())
     }
 
-    async fn session(&self) -> Result<Session> {
-        let leader = wait_for(&self.nodes, || self.leader("", "")).await?;
-        let mut session = Session::open(self.clients[leader]).await?;
-        session.sync().await?;
-        Ok(session)
+    /// A session on the leader, with the login of the URLs that have one.
+    async fn session(&self) -> Result<Client> {
+        let open = || async {
+            let leader = self.clients[self.leader("", "").await?];
+            let session = Client::connector()
+                .with_session_timeout(Duration::from_secs(30))
+                .with_auth("digest", format!("{USER}:{PASSWORD}").as_bytes())
+                .connect(&leader.to_string())
+                .await?;
+            session.sync("/").await?;
+            Ok(session)
+        };
+        wait_for(&self.nodes, open).await
     }
 }
 
@@ -176,8 +182,16 @@ impl Store for Zookeeper {
     async fn initialise(&self) -> Result<()> {
         if !self.chroot().is_empty() {
             wait_for(&self.nodes, || self.check_ready()).await?;
-            let private = self.setup == Setup::ZookeeperDigest;
-            self.session().await?.create(self.chroot(), private).await?;
+            let acl = [match self.setup {
+                Setup::ZookeeperDigest => Acl::new(
+                    Permission::CREATE | Permission::DELETE | Permission::READ,
+                    AuthId::authed(),
+                ),
+                _ => Acl::new(Permission::ALL, AuthId::anyone()),
+            }];
+            let options = CreateMode::Persistent.with_acls(Acls::new(&acl));
+            let session = self.session().await?;
+            session.create(self.chroot(), &[], &options).await?;
         }
         Ok(())
     }
@@ -210,18 +224,33 @@ impl Store for Zookeeper {
     }
 
     async fn stored_items(&self, namespace: &str) -> Result<u64> {
-        self.session()
-            .await?
-            .count_descendants(&format!("{}/@{namespace}", self.chroot()))
-            .await
+        let root = format!("{}/@{namespace}", self.chroot());
+        match self.session().await?.count_descendants_number(&root).await {
+            Err(Error::NoNode) => Ok(0),
+            count => Ok(count?.try_into()?),
+        }
     }
 
     async fn erase(&self, namespace: &str, name: &str) -> Result<()> {
         let lock = format!("{}/@{namespace}/{name}", self.chroot());
         // Fails if a claim goes between the listing and the deletion.
         wait_for(&self.nodes, || async {
-            self.session().await?.delete_children(&lock).await
+            delete_children(&self.session().await?, &lock).await
         })
         .await
     }
+}
+
+/// In one transaction, so that no waiter is granted the lock on the way.
+async fn delete_children(session: &Client, path: &str) -> Result<()> {
+    let children = match session.list_children(path).await {
+        Err(Error::NoNode) => return Ok(()),
+        children => children?,
+    };
+    let mut transaction = session.new_multi_writer();
+    for child in children {
+        transaction.add_delete(&format!("{path}/{child}"), None)?;
+    }
+    transaction.commit().await?;
+    Ok(())
 }

@@ -5,10 +5,9 @@ use std::fmt;
 use anyhow::Result;
 use nix::unistd::{getgid, getuid};
 
-use crate::product::Product;
-
-#[derive(Clone, Copy)]
-pub(super) struct User {
+/// Whom a [`Site`](super::Site)'s programs run as. We must be able to delete what they write.
+#[derive(Clone, Copy, Debug)]
+pub struct User {
     pub(super) uid: u32,
     pub(super) gid: u32,
 }
@@ -19,14 +18,19 @@ const NOBODY: User = User {
 };
 
 impl User {
-    /// Ours, so that we can delete what they write. PostgreSQL and PgBouncer refuse to be root.
-    pub(super) fn of(product: Product) -> Self {
-        if product.is_postgres() && getuid().is_root() {
-            return NOBODY;
-        }
+    /// The user of this process.
+    pub fn current() -> Self {
         Self {
             uid: getuid().as_raw(),
             gid: getgid().as_raw(),
+        }
+    }
+
+    /// The same, but `nobody` in place of root, which many servers refuse to be.
+    pub fn unprivileged() -> Self {
+        match getuid().is_root() {
+            true => NOBODY,
+            false => Self::current(),
         }
     }
 
