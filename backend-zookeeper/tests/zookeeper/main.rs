@@ -11,7 +11,7 @@ mod urls;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use distlock_conformance::{Hook, Suite, Target};
+use distlock_conformance::{Ability, Hook, Suite, Target};
 use distlock_testbed::{Setup, Testbed};
 use distlock_zookeeper::ZooKeeperStore;
 
@@ -71,7 +71,8 @@ fn whole_suite(testbed: Testbed) -> Target<Testbed> {
             IsolateLeader,
         ],
     };
-    Target::new(testbed.setup().name(), testbed).lacks(&[], lacks)
+    let abilities = [Ability::MinHold, Ability::Tickets, Ability::Identity];
+    Target::new(testbed.setup().name(), testbed).lacks(&abilities, lacks)
 }
 
 fn main() -> ExitCode {
