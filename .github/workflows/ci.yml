@@ -22,6 +22,8 @@ jobs:
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
           rustup default "$version"
+      - name: Make room for the builds and images
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
