@@ -66,7 +66,7 @@ async fn clients_carry_on_after_a_restart(cx: Context) -> Result<()> {
     }
     let has_markers = cx.subject.abilities(cx.namespace()).await?.markers;
     // This one turns no client away.
-    let marker = Marker::New { token_base: 0 };
+    let marker = Marker::MovedHere { token_base: 0 };
     let restart = async |guard: &Guard| {
         if has_markers {
             cx.store().await?.add_marker(marker).await?;
