@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use async_trait::async_trait;
 use distlock::moving::{Marker, MoveUrl, open_unchecked};
-use distlock_conformance::{Fixture, Hook, Link, Suite, Target};
+use distlock_conformance::{Ability, Fixture, Hook, Link, Suite, Target};
 use distlock_testbed::{Pair, Setup, Testbed};
 use tokio::sync::Mutex;
 
@@ -15,6 +15,8 @@ const TOKEN_BASE: i64 = 1 << 56;
 
 /// Each case loads two stores, and ZooKeeper allows 60 connections.
 const CASES_AT_ONCE: u32 = 8;
+
+const ALWAYS_LACKED: &[Ability] = &[Ability::OneStore, Ability::TokenBase, Ability::Markers];
 
 fn main() -> ExitCode {
     // With the default tick, no lease is below 4 s. Empty nodes would stay for a minute.
@@ -26,12 +28,27 @@ fn main() -> ExitCode {
     ]);
     let before = Pair::new(Testbed::new(Setup::Redis), Testbed::new(Setup::Etcd));
     let after = Marked::new(Pair::new(zookeeper, Testbed::new(Setup::Postgres)));
+    let hooks = &Hook::all_but(&[Hook::Link, Hook::StoredItems, Hook::Erase]);
+    let with_zookeeper = [ALWAYS_LACKED, &[Ability::MinHold, Ability::Tickets]].concat();
     Suite::new(distlock::open)
-        .target(Target::new("memory-memory", InMemory).in_process())
-        .target(Target::new("memory-memory-marked", Marked::new(InMemory)).in_process())
-        .target(Target::new("redis-etcd", before).cases_at_once(CASES_AT_ONCE))
-        .target(Target::new("zookeeper-postgres-marked", after).cases_at_once(CASES_AT_ONCE))
+        .target(in_memory("memory-memory", InMemory))
+        .target(in_memory("memory-memory-marked", Marked::new(InMemory)))
+        .target(
+            Target::new("redis-etcd", before)
+                .lacks(ALWAYS_LACKED, hooks)
+                .cases_at_once(CASES_AT_ONCE),
+        )
+        .target(
+            Target::new("zookeeper-postgres-marked", after)
+                .lacks(&with_zookeeper, hooks)
+                .cases_at_once(CASES_AT_ONCE),
+        )
         .run()
+}
+
+fn in_memory<F: Fixture + 'static>(name: &str, fixture: F) -> Target<F> {
+    let target = Target::new(name, fixture).in_process();
+    target.lacks(ALWAYS_LACKED, Hook::ALL)
 }
 
 struct InMemory;
