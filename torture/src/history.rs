@@ -39,7 +39,7 @@ impl Add<Duration> for Moment {
 }
 
 /// One call to acquire, and the hold that follows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AttemptId {
     /// The worker that made it.
     pub worker: usize,
@@ -51,6 +51,40 @@ impl fmt::Display for AttemptId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "worker {} (attempt {})", self.worker, self.number)
     }
+}
+
+/// A lock's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Name {
+    /// One of the few that every worker contends for all the time.
+    Hot(usize),
+    /// One of many, for which two tasks seldom ask at once.
+    Cold(usize),
+    /// Asked for only once. It differs only in case from its twin, which has the other flag.
+    Unused(AttemptId, bool),
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hot(number) => write!(f, "hot-{number}"),
+            Self::Cold(number) => write!(f, "cold-{number}"),
+            Self::Unused(id, false) => write!(f, "twin-{}-{}", id.worker, id.number),
+            Self::Unused(id, true) => write!(f, "Twin-{}-{}", id.worker, id.number),
+        }
+    }
+}
+
+/// Which stores of a move a worker uses. Without a move, the only store is the old one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Uses {
+    /// The old one alone.
+    #[default]
+    Old,
+    /// Both at once.
+    Both,
+    /// The new one alone.
+    New,
 }
 
 /// A lock's mode. The checker has its own, with its own statement of the rule.
@@ -76,18 +110,18 @@ impl Mode {
 pub enum Step {
     /// The call begins. The first name is the one that the calling task looks after.
     Asked {
-        names: Vec<String>,
+        names: Vec<Name>,
         mode: Mode,
         min_hold: Duration,
     },
     /// The store said that the claim waits, and keeps its place until then.
     Placed {
-        name: String,
+        name: Name,
         token: Option<i64>,
         until: Moment,
     },
     /// The client is about to ask the store to remove the claim.
-    Leaving { name: String },
+    Leaving { name: Name },
     /// The call returned a guard with a token for each name, which says it is valid until then.
     Granted { tokens: Vec<i64>, until: Moment },
     /// The guard now says it is valid until then.
@@ -100,7 +134,7 @@ pub enum Step {
     Evicted { at_most_until: Moment },
     /// The register took or refused a write of this value.
     Wrote {
-        name: String,
+        name: Name,
         value: u64,
         accepted: bool,
     },
@@ -128,6 +162,12 @@ pub enum Event {
     Ended(Fault),
     /// All faults are over, and every server has rejoined.
     Healed,
+    /// A worker's process is about to start. Any earlier one has gone.
+    Started { worker: usize, uses: Uses },
+    /// The marker of the move is in both stores.
+    MoveFinished,
+    /// A worker has nothing from before now left to report.
+    Tick,
     /// A worker exited by itself.
     Crashed { worker: usize, status: String },
 }
@@ -141,39 +181,17 @@ pub struct Record {
     pub event: Event,
 }
 
-/// A whole run.
-#[derive(Clone, Debug)]
-pub struct History {
-    /// What the run was held to.
-    pub terms: Terms,
-    /// In order of time.
-    pub records: Vec<Record>,
-}
-
 /// The shape of a run, and its bound on recovery.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Terms {
     /// When the run began.
     pub start: Moment,
     /// How many workers there are.
     pub workers: usize,
-    /// The locks that they contend for. Each worker has a task for each.
-    pub names: Vec<String>,
+    /// How many [hot](Name::Hot) locks there are. Each worker has tasks for each.
+    pub hot_names: usize,
     /// How soon after [`Event::Healed`] every lock and every task must be working again.
     pub recovery_limit: Duration,
-}
-
-impl History {
-    /// The terms, then a record on each line.
-    pub fn to_json_lines(&self) -> String {
-        json_line(&self.terms) + &self.records.iter().map(json_line).collect::<String>()
-    }
-
-    pub(crate) fn end(&self) -> Moment {
-        self.records
-            .last()
-            .map_or(self.terms.start, |record| record.at)
-    }
 }
 
 pub(crate) fn json_line(value: &impl Serialize) -> String {

@@ -9,16 +9,17 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Mutex as AsyncMutex;
 use tokio::task::JoinSet;
 
-use crate::history::{AttemptId, Event, Step, json_line};
+use crate::history::{AttemptId, Event, Name, Step, json_line};
 use crate::run::Log;
 
 /// A read, or a write if it has a value. The answer is the counter, or null for a stale token.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
     pub(crate) attempt: AttemptId,
-    pub(crate) name: String,
+    pub(crate) name: Name,
     pub(crate) token: i64,
     pub(crate) value: Option<u64>,
 }
@@ -29,7 +30,7 @@ struct Counter {
     highest_token: i64,
 }
 
-type Counters = Arc<Mutex<HashMap<String, Counter>>>;
+type Counters = Arc<Mutex<HashMap<Name, Counter>>>;
 
 pub(crate) async fn serve(listener: UnixListener, log: Log) -> Result<()> {
     let counters = Counters::default();
@@ -53,7 +54,7 @@ async fn converse(mut stream: UnixStream, counters: Counters, log: Log) -> Resul
 
 fn apply(request: Request, counters: &Counters, log: &Log) -> Option<u64> {
     let mut counters = counters.lock();
-    let counter = counters.entry(request.name.clone()).or_default();
+    let counter = counters.entry(request.name).or_default();
     // A read raises the fence too. Otherwise a stale write could land between it and its own write.
     let accepted = request.token >= counter.highest_token;
     if accepted {
@@ -75,17 +76,19 @@ fn apply(request: Request, counters: &Counters, log: &Log) -> Option<u64> {
 }
 
 /// A worker's connection to the register. No fault touches it.
-pub(crate) struct Register(BufReader<UnixStream>);
+pub(crate) struct Register(AsyncMutex<BufReader<UnixStream>>);
 
 impl Register {
     pub(crate) async fn connect(path: &Path) -> Result<Self> {
-        Ok(Self(BufReader::new(UnixStream::connect(path).await?)))
+        let stream = UnixStream::connect(path).await?;
+        Ok(Self(BufReader::new(stream).into()))
     }
 
-    pub(crate) async fn send(&mut self, request: &Request) -> Result<Option<u64>> {
-        self.0.write_all(json_line(request).as_bytes()).await?;
+    pub(crate) async fn send(&self, request: &Request) -> Result<Option<u64>> {
+        let mut stream = self.0.lock().await;
+        stream.write_all(json_line(request).as_bytes()).await?;
         let mut line = String::new();
-        self.0.read_line(&mut line).await?;
+        stream.read_line(&mut line).await?;
         serde_json::from_str(&line).context("the register has gone")
     }
 }

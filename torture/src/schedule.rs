@@ -17,6 +17,8 @@ pub(crate) struct Episode {
 }
 
 pub(crate) struct ServerFault {
+    /// Which of the run's set-ups.
+    pub(crate) setup: usize,
     pub(crate) action: ServerAction,
     pub(crate) target: ServerTarget,
     /// Picks the lock whose leader is meant, and the other node.
@@ -42,33 +44,22 @@ pub(crate) struct Schedule {
     lease: Duration,
     workers: usize,
     episodes: usize,
-    server_faults: Deck<(ServerAction, ServerTarget)>,
+    server_faults: Deck<(usize, (ServerAction, ServerTarget))>,
     worker_faults: Deck<WorkerAction>,
 }
 
 impl Schedule {
     pub(crate) fn new(seed: u64, store: Store, workers: usize, lease: Duration) -> Self {
-        use ServerAction::{Isolate, Kill, Pause, Restart};
-        use ServerTarget::{All, Leader, Other};
         use WorkerAction as W;
 
         let mut worker_faults = vec![W::Kill, W::Kill, W::Pause, W::Pause];
-        let mut server_faults = Vec::new();
-        if let Store::Servers(setup) = store {
+        if store != Store::Sqlite {
             worker_faults.extend([W::Cut, W::Silence, W::Strand]);
             worker_faults.extend([W::HoldRequests, W::DropReplies, W::DelayReplies]);
-            server_faults.push((Restart, All));
-            if setup.isolable_nodes().is_empty() {
-                server_faults.extend([(Kill, All), (Pause, All)]);
-            } else {
-                let on_leader = [Kill, Kill, Restart, Pause, Isolate, Isolate];
-                server_faults.extend(on_leader.map(|action| (action, Leader)));
-                server_faults.extend([Kill, Pause, Isolate].map(|action| (action, Other)));
-            }
-            if setup == Setup::PostgresStandby {
-                server_faults.extend([Kill, Kill, Restart, Pause].map(|action| (action, Leader)));
-                server_faults.extend([Kill, Pause].map(|action| (action, Other)));
-            }
+        }
+        let mut server_faults = Vec::new();
+        for (index, setup) in store.setups().into_iter().enumerate() {
+            server_faults.extend(faults_of(setup).into_iter().map(|fault| (index, fault)));
         }
         Self {
             rng: Rng::with_seed(seed),
@@ -85,19 +76,22 @@ impl Schedule {
         // Every third episode spares the servers, so that workers also fail on a store that works.
         let spared = self.episodes.is_multiple_of(3);
         let drawn = (!spared).then(|| self.server_faults.draw(&mut self.rng));
-        let server = drawn.flatten().map(|(action, target)| ServerFault {
-            action,
-            target,
-            pick: self.rng.u16(..).into(),
-            span: Span {
-                after: self.leases(0.25, 1.0),
-                length: match action {
-                    ServerAction::Restart => Duration::ZERO,
-                    // From too short for the peers to react, to well past a failover.
-                    _ => Duration::from_millis(self.rng.u64(1500..8000)),
+        let server = drawn
+            .flatten()
+            .map(|(setup, (action, target))| ServerFault {
+                setup,
+                action,
+                target,
+                pick: self.rng.u16(..).into(),
+                span: Span {
+                    after: self.leases(0.25, 1.0),
+                    length: match action {
+                        ServerAction::Restart => Duration::ZERO,
+                        // From too short for the peers to react, to well past a failover.
+                        _ => Duration::from_millis(self.rng.u64(1500..8000)),
+                    },
                 },
-            },
-        });
+            });
 
         let mut victims: Vec<usize> = (0..self.workers).collect();
         self.rng.shuffle(&mut victims);
@@ -122,6 +116,25 @@ impl Schedule {
     fn leases(&mut self, least: f64, most: f64) -> Duration {
         self.lease.mul_f64(least + (most - least) * self.rng.f64())
     }
+}
+
+fn faults_of(setup: Setup) -> Vec<(ServerAction, ServerTarget)> {
+    use ServerAction::{Isolate, Kill, Pause, Restart};
+    use ServerTarget::{All, Leader, Other};
+
+    let mut faults = vec![(Restart, All)];
+    if setup.isolable_nodes().is_empty() {
+        faults.extend([(Kill, All), (Pause, All)]);
+    } else {
+        let on_leader = [Kill, Kill, Restart, Pause, Isolate, Isolate];
+        faults.extend(on_leader.map(|action| (action, Leader)));
+        faults.extend([Kill, Pause, Isolate].map(|action| (action, Other)));
+    }
+    if setup == Setup::PostgresStandby {
+        faults.extend([Kill, Kill, Restart, Pause].map(|action| (action, Leader)));
+        faults.extend([Kill, Pause].map(|action| (action, Other)));
+    }
+    faults
 }
 
 /// Deals every card once before any comes again, so that a run of some length has them all.

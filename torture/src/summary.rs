@@ -1,51 +1,66 @@
 //! A run in words and numbers.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::time::Duration;
 
-use crate::check::{Recovery, fault_spans};
-use crate::history::{Event, History, Step};
-use crate::{Fault, Finding, Verdict};
+use crate::check::{Findings, Recovery};
+use crate::{Fault, Store, Verdict};
 
-const FINDINGS_SHOWN: usize = 10;
+/// The head of the table that [`table_row`] fills.
+pub const TABLE_HEAD: &str = "\
+| Set-up | Time | Grants | Faults on workers and links | Faults on servers | Stale writes refused | \
+Recovery: median, worst | Effects of lost writes | Violations |
+|---|---|---|---|---|---|---|---|---|";
+
+/// A run as one row of a Markdown table.
+pub fn table_row(store: Store, verdict: &Verdict) -> String {
+    let cells = [
+        format!("`{store}`"),
+        format!("{} s", verdict.end.since(verdict.terms.start).as_secs()),
+        with_commas(verdict.counts.grants),
+        faults(verdict, false).values().sum::<u64>().to_string(),
+        faults(verdict, true).values().sum::<u64>().to_string(),
+        with_commas(verdict.counts.refused_writes),
+        median_and_worst(verdict.recoveries.iter().map(|it| it.time).collect()),
+        with_commas(verdict.documented.total()),
+        with_commas(verdict.violations.total()),
+    ];
+    format!("| {} |", cells.join(" | "))
+}
+
+/// Such as `1,234,567`.
+pub fn with_commas(number: u64) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        thousands => format!("{},{:03}", with_commas(thousands), number % 1000),
+    }
+}
 
 /// Grants, faults, recovery times and findings.
-pub fn summary(history: &History, verdict: &Verdict) -> String {
-    let count = |is_wanted: fn(&Step) -> bool| {
-        let records = history.records.iter();
-        records
-            .filter(|it| matches!(&it.event, Event::Step(_, step) if is_wanted(step)))
-            .count()
-    };
-    let spans = fault_spans(history);
-    let faults = |on_servers: bool| {
-        let chosen = spans
-            .iter()
-            .filter(|it| matches!(it.fault, Fault::Server(..)) == on_servers);
-        tally(chosen.map(|span| span.fault.to_string()))
-    };
+pub fn summary(verdict: &Verdict) -> String {
+    let counts = &verdict.counts;
     let mut lines = vec![
         format!(
-            "{} grants in {} s; {} re-entries, {} evictions, {} guards lost",
-            verdict.grants,
-            history.end().since(history.terms.start).as_secs(),
-            count(|step| matches!(step, Step::Reentered { .. })),
-            count(|step| matches!(step, Step::Evicted { .. })),
-            count(|step| matches!(step, Step::Lost { .. })),
+            "{} grants in {} s, {} of them of hot locks; {} calls gave up",
+            counts.grants,
+            verdict.end.since(verdict.terms.start).as_secs(),
+            counts.hot_grants,
+            counts.given_up,
+        ),
+        format!(
+            "{} re-entries, {} evictions, {} guards lost",
+            counts.reentries, counts.evictions, counts.lost,
         ),
         format!(
             "{} writes accepted, {} refused for a stale token",
-            count(|step| matches!(step, Step::Wrote { accepted: true, .. })),
-            count(|step| matches!(
-                step,
-                Step::Wrote {
-                    accepted: false,
-                    ..
-                }
-            )),
+            counts.accepted_writes, counts.refused_writes,
         ),
-        format!("Faults on workers and links: {}", faults(false)),
-        format!("Faults on servers: {}", faults(true)),
+        format!(
+            "Faults on workers and links: {}",
+            tally(&faults(verdict, false))
+        ),
+        format!("Faults on servers: {}", tally(&faults(verdict, true))),
         String::new(),
     ];
     lines.extend(recoveries(&verdict.recoveries));
@@ -53,10 +68,20 @@ pub fn summary(history: &History, verdict: &Verdict) -> String {
     lines.extend(findings(
         "Documented effects of lost writes",
         &verdict.documented,
-        history,
+        verdict,
     ));
-    lines.extend(findings("Violations", &verdict.violations, history));
+    lines.extend(findings("Violations", &verdict.violations, verdict));
     lines.join("\n")
+}
+
+fn faults(verdict: &Verdict, on_servers: bool) -> BTreeMap<String, u64> {
+    let mut counts = BTreeMap::new();
+    for span in &verdict.faults {
+        if matches!(span.fault, Fault::Server(..)) == on_servers {
+            *counts.entry(span.fault.to_string()).or_default() += 1;
+        }
+    }
+    counts
 }
 
 fn recoveries(recoveries: &[Recovery]) -> Vec<String> {
@@ -87,7 +112,9 @@ fn recoveries(recoveries: &[Recovery]) -> Vec<String> {
 
 fn median_and_worst(mut times: Vec<Duration>) -> String {
     times.sort();
-    let last = times.len() - 1;
+    let Some(last) = times.len().checked_sub(1) else {
+        return "none".into();
+    };
     let median = (times[last / 2] + times[last.div_ceil(2)]) / 2;
     format!(
         "{:.1} s, {:.1} s",
@@ -96,33 +123,22 @@ fn median_and_worst(mut times: Vec<Duration>) -> String {
     )
 }
 
-fn findings(title: &str, findings: &[Finding], history: &History) -> Vec<String> {
-    let kinds = tally(
-        findings
-            .iter()
-            .map(|finding| format!("{:?}", finding.breach)),
-    );
-    let shown = findings.iter().take(FINDINGS_SHOWN).map(|finding| {
-        format!(
-            "  at {:.3} s, {finding}",
-            finding.at.since(history.terms.start).as_secs_f64()
-        )
+fn findings(title: &str, findings: &Findings, verdict: &Verdict) -> Vec<String> {
+    let shown = findings.first.iter().map(|finding| {
+        let time = finding.at.since(verdict.terms.start);
+        format!("  at {:.3} s, {finding}", time.as_secs_f64())
     });
-    [format!("{title}: {kinds}")]
-        .into_iter()
-        .chain(shown)
-        .collect()
+    let head = format!("{title}: {}", tally(&findings.counts));
+    [head].into_iter().chain(shown).collect()
 }
 
 /// Such as `5 (kill 3, pause 2)`.
-fn tally(kinds: impl Iterator<Item = String>) -> String {
-    let mut counts = BTreeMap::<String, usize>::new();
-    kinds.for_each(|kind| *counts.entry(kind).or_default() += 1);
+fn tally(counts: &BTreeMap<impl Display, u64>) -> String {
     let parts: Vec<_> = counts
         .iter()
         .map(|(kind, count)| format!("{kind} {count}"))
         .collect();
-    match counts.values().sum::<usize>() {
+    match counts.values().sum::<u64>() {
         0 => "none".into(),
         total => format!("{total} ({})", parts.join(", ")),
     }

@@ -1,10 +1,9 @@
-//! A run as an SVG: the faults on top, then each lock with a row for each worker.
+//! The start of a run as an SVG: the faults on top, then each lock with a row for each worker.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::check::{attempts, fault_spans};
-use crate::history::{History, Mode, Moment};
+use crate::history::{Mode, Moment, Name};
 use crate::{Fault, Verdict};
 
 const PIXELS_PER_SECOND: f64 = 14.0;
@@ -32,16 +31,26 @@ fn colour_of(mode: Mode) -> usize {
 }
 
 /// Draws who held what, and what was wrong at the time.
-pub fn timeline(history: &History, verdict: &Verdict) -> String {
-    let canvas = Canvas { history };
-    let (right, bottom) = (canvas.x(history.end()), canvas.bottom());
+pub fn timeline(verdict: &Verdict) -> String {
+    let canvas = Canvas {
+        verdict,
+        end: verdict
+            .end
+            .min(verdict.terms.start + Verdict::HOLDS_KEPT_FOR),
+    };
+    let (right, bottom) = (canvas.x(canvas.end), canvas.bottom());
     let (width, height) = (right.max(600.0).ceil() + 24.0, bottom + 12.0);
-    let violations = verdict.violations.iter().map(|finding| {
-        format!(
-            r#"<path d="M{:.1} {TOP}V{bottom}" stroke="{VIOLATION}"/>"#,
-            canvas.x(finding.at)
-        )
-    });
+    let violations = verdict
+        .violations
+        .first
+        .iter()
+        .filter(|it| it.at <= canvas.end)
+        .map(|finding| {
+            format!(
+                r#"<path d="M{:.1} {TOP}V{bottom}" stroke="{VIOLATION}"/>"#,
+                canvas.x(finding.at)
+            )
+        });
     let shapes = [
         canvas.frame(),
         canvas.faults(),
@@ -60,24 +69,23 @@ pub fn timeline(history: &History, verdict: &Verdict) -> String {
 }
 
 struct Canvas<'a> {
-    history: &'a History,
+    verdict: &'a Verdict,
+    end: Moment,
 }
 
 impl Canvas<'_> {
     fn x(&self, moment: Moment) -> f64 {
-        let time = moment
-            .min(self.history.end())
-            .since(self.history.terms.start);
+        let time = moment.min(self.end).since(self.verdict.terms.start);
         LEFT + time.as_secs_f64() * PIXELS_PER_SECOND
     }
 
     /// The top of a worker's row. Band 0 has the faults, below the servers' row; the locks follow.
     fn y(&self, band: usize, worker: usize) -> f64 {
-        TOP + (1 + band * (self.history.terms.workers + 1) + worker) as f64 * ROW
+        TOP + (1 + band * (self.verdict.terms.workers + 1) + worker) as f64 * ROW
     }
 
     fn bottom(&self) -> f64 {
-        self.y(self.history.terms.names.len(), self.history.terms.workers)
+        self.y(self.verdict.terms.hot_names, self.verdict.terms.workers)
     }
 
     /// The path of a bar, which is never too thin to see.
@@ -90,14 +98,14 @@ impl Canvas<'_> {
     }
 
     fn frame(&self) -> Vec<String> {
-        let terms = &self.history.terms;
+        let terms = &self.verdict.terms;
         let mut shapes = vec![text(60.0, TOP, "servers")];
         for (index, (meaning, colour)) in COLOURS.iter().enumerate() {
             let x = LEFT + 90.0 * index as f64;
             shapes.push(format!(r#"<path d="M{x} 12h12v11h-12z" fill="{colour}"/>"#));
             shapes.push(text(x + 16.0, 10.0, meaning));
         }
-        let length = self.history.end().since(terms.start).as_secs();
+        let length = self.end.since(terms.start).as_secs();
         for second in (0..=length).step_by(5) {
             let x = self.x(terms.start + Duration::from_secs(second));
             shapes.push(format!(
@@ -106,14 +114,14 @@ impl Canvas<'_> {
             ));
             shapes.push(text(x - 3.0, 31.0, &format!("{second} s")));
         }
-        let titles = ["faults"]
+        let titles = ["faults".to_owned()]
             .into_iter()
-            .chain(terms.names.iter().map(String::as_str));
+            .chain((0..terms.hot_names).map(|it| Name::Hot(it).to_string()));
         for (band, title) in titles.enumerate() {
             let y = if band == 0 { TOP } else { self.y(band, 0) };
             shapes.push(format!(
                 r#"<g font-weight="bold">{}</g>"#,
-                text(10.0, y, title)
+                text(10.0, y, &title)
             ));
             for worker in 0..terms.workers {
                 shapes.push(text(
@@ -127,37 +135,38 @@ impl Canvas<'_> {
     }
 
     fn faults(&self) -> Vec<String> {
-        let shapes = fault_spans(self.history).into_iter().map(|span| {
-            let time = || span.began..span.ended;
-            // The shadow shows the fault again where it falls on the holds.
-            let (y, shadow) = match span.fault {
-                Fault::Server(..) => (TOP, self.bar(time(), TOP, self.bottom() - TOP)),
-                Fault::Worker(_, worker) => {
-                    let bands = 1..=self.history.terms.names.len();
-                    let bars = bands.map(|band| self.bar(time(), self.y(band, worker), ROW));
-                    (self.y(0, worker), bars.collect())
-                }
-            };
-            format!(
-                r#"<g fill="{FAULT}"><path d="{shadow}" opacity=".25"/><path d="{}"/></g>{}"#,
-                self.bar(time(), y + 1.0, ROW - 2.0),
-                text(self.x(span.began) + 2.0, y, &span.fault.to_string()),
-            )
-        });
+        let shapes = self
+            .verdict
+            .faults
+            .iter()
+            .filter(|it| it.began < self.end)
+            .map(|span| {
+                let time = || span.began..span.ended;
+                // The shadow shows the fault again where it falls on the holds.
+                let (y, shadow) = match span.fault {
+                    Fault::Server(..) => (TOP, self.bar(time(), TOP, self.bottom() - TOP)),
+                    Fault::Worker(_, worker) => {
+                        let bands = 1..=self.verdict.terms.hot_names;
+                        let bars = bands.map(|band| self.bar(time(), self.y(band, worker), ROW));
+                        (self.y(0, worker), bars.collect())
+                    }
+                };
+                format!(
+                    r#"<g fill="{FAULT}"><path d="{shadow}" opacity=".25"/><path d="{}"/></g>{}"#,
+                    self.bar(time(), y + 1.0, ROW - 2.0),
+                    text(self.x(span.began) + 2.0, y, &span.fault.to_string()),
+                )
+            });
         shapes.collect()
     }
 
     /// One path for each mode keeps the file small.
     fn holds(&self) -> Vec<String> {
         let mut paths: [String; 3] = Default::default();
-        for attempt in attempts(self.history) {
-            for (index, name) in self.history.terms.names.iter().enumerate() {
-                if let Some(taken) = attempt.taken()
-                    && attempt.names.contains(&name.as_str())
-                {
-                    let y = self.y(index + 1, attempt.id.worker) + 3.0;
-                    paths[colour_of(attempt.mode)] += &self.bar(taken, y, ROW - 6.0);
-                }
+        for (&(name, worker, mode), spans) in &self.verdict.holds {
+            let y = self.y(name + 1, worker) + 3.0;
+            for span in spans {
+                paths[colour_of(mode)] += &self.bar(span.clone(), y, ROW - 6.0);
             }
         }
         let draw = |(path, (_, colour))| format!(r#"<path d="{path}" fill="{colour}"/>"#);

@@ -1,33 +1,29 @@
 //! Starts the store and the workers, and puts them through the schedule.
 
+mod log;
+mod moving;
 mod process;
 mod servers;
 
-use std::fmt;
-use std::path::PathBuf;
-use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use distlock_conformance::Fixture;
-use distlock_conformance::broken::Flaw;
-use distlock_testbed::Setup;
 use futures_util::future::try_join_all;
-use parking_lot::Mutex;
 use tokio::net::UnixListener;
 use tokio::time::sleep;
 
+pub(crate) use self::log::Log;
+use self::moving::{Move, MoveStep};
 use self::process::Worker;
 use self::servers::Servers;
-use crate::check::Progress;
-use crate::history::{Event, History, Moment, Record, Terms};
-use crate::register;
+use crate::history::{Event, Moment, Record, Terms};
 use crate::schedule::{Episode, Schedule};
 use crate::worker::{LONG_LEASE_FACTOR, Orders};
+use crate::{Config, Pace, Verdict, register};
 
 const WORKERS: usize = 5;
-const NAMES: [&str; 3] = ["amber", "birch", "cedar"];
+const HOT_NAMES: usize = 3;
 const NAMESPACE: &str = "torture";
 
 /// The shortest that every store honours.
@@ -38,174 +34,185 @@ const LONGEST_LEASE: Duration = LEASE.saturating_mul(LONG_LEASE_FACTOR);
 /// for a busy machine.
 const RECOVERY_ALLOWANCE: Duration = Duration::from_secs(12);
 
-/// What to run.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Where the locks are.
-    pub store: Store,
-    /// Decides the faults and the workers' choices. Their timing still differs from run to run.
-    pub seed: u64,
-    /// For how long to start new episodes. There is always one, and the last is finished.
-    pub length: Duration,
-    /// Whether Redis gets the options that keep it from granting twice after it has lost writes.
-    pub safeguards: bool,
-    /// Breaks the store on purpose.
-    pub flaw: Option<Flaw>,
-    /// The `distlock-torture` program, which the workers run.
-    pub program: PathBuf,
+/// At full speed, the time before each episode in which the workers get up to speed.
+const CALM: Duration = Duration::from_secs(3);
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+/// What a run gives.
+pub struct Outcome {
+    /// What the checker found.
+    pub verdict: Verdict,
+    /// The last records up to the first violation, or to the end.
+    pub records: Vec<Record>,
 }
 
-/// Where the locks are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Store {
-    /// In a file, so that only workers can fail.
-    Sqlite,
-    /// On servers of the run's own.
-    Servers(Setup),
-}
-
-impl FromStr for Store {
-    type Err = anyhow::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "sqlite" => Ok(Self::Sqlite),
-            _ => name.parse().map(Self::Servers),
-        }
-    }
-}
-
-impl fmt::Display for Store {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sqlite => f.pad("sqlite"),
-            Self::Servers(setup) => setup.fmt(f),
-        }
-    }
-}
-
-/// The records so far, in the order that they came in.
-#[derive(Clone, Default)]
-pub(crate) struct Log(Arc<Mutex<Vec<Record>>>);
-
-impl Log {
-    pub(crate) fn add(&self, event: Event) -> Moment {
-        let at = Moment::now();
-        self.0.lock().push(Record { at, event });
-        at
-    }
-}
-
-/// Runs the episodes, until the time is up or the locks fail to recover from one.
-pub async fn run(config: &Config) -> Result<History> {
-    let directory = tempfile::tempdir()?;
-    let log = Log::default();
-    let socket = directory.path().join("register");
-    let register = register::serve(UnixListener::bind(&socket)?, log.clone());
-    let servers = match config.store {
-        Store::Sqlite => None,
-        Store::Servers(setup) => Some(Servers::new(setup, config.safeguards, log.clone())),
-    };
-
-    let mut workers = Vec::new();
-    let names = NAMES.map(String::from).to_vec();
-    for worker in 0..WORKERS {
-        let (url, proxy) = match &servers {
-            Some(servers) => {
-                let link = servers.testbed.link(NAMESPACE).await?;
-                (link.url, Some(link.proxy))
+/// Runs episodes until it is enough, or the locks fail to recover from one.
+///
+/// `is_enough` is asked after each episode, with the time and the grants so far. A move is always
+/// played to its end.
+pub fn run(config: &Config, is_enough: impl Fn(Duration, u64) -> bool) -> Result<Outcome> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async {
+        let directory = tempfile::tempdir()?;
+        let listener = UnixListener::bind(directory.path().join("register"))?;
+        let mut run = Run::start(config, directory.path()).await?;
+        let log = run.log.clone();
+        let checking = async {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                log.check();
             }
-            None => (
-                format!("sqlite://{}/locks.db", directory.path().display()),
-                None,
-            ),
         };
-        let orders = Orders {
-            worker,
-            life: 0,
-            seed: config.seed,
-            url,
-            flaw: config.flaw.map(|flaw| flaw.to_string()),
-            names: names.clone(),
-            lease: LEASE,
-            register: socket.clone(),
+        tokio::select! {
+            outcome = register::serve(listener, log.clone()) => outcome?,
+            outcome = run.play_all(config, is_enough) => outcome?,
+            () = checking => {}
+        }
+        let (verdict, records) = log.finish();
+        Ok(Outcome { verdict, records })
+    })
+}
+
+struct Run {
+    log: Log,
+    workers: Vec<Worker>,
+    /// For each worker, the URL of its link to each set-up.
+    links: Vec<Vec<String>>,
+    servers: Vec<Servers>,
+    moving: Move,
+}
+
+impl Run {
+    async fn start(config: &Config, directory: &std::path::Path) -> Result<Self> {
+        let setups = config.store.setups().into_iter();
+        let servers = try_join_all(setups.map(|it| Servers::start(it, config.safeguards))).await?;
+        let moving = match &servers[..] {
+            [old, new] => Move::start(old, new, config.skips_both).await?,
+            _ => Move::default(),
         };
-        workers.push(Worker::start(
-            config.program.clone(),
-            orders,
-            proxy,
-            log.clone(),
-        )?);
+        let log = Log::new(Terms {
+            start: Moment::now(),
+            workers: WORKERS,
+            hot_names: HOT_NAMES,
+            recovery_limit: LONGEST_LEASE + RECOVERY_ALLOWANCE,
+        });
+        let (mut workers, mut links) = (Vec::new(), Vec::new());
+        for worker in 0..WORKERS {
+            let own = try_join_all(servers.iter().map(|it| it.testbed.link(NAMESPACE))).await?;
+            let (urls, proxies): (Vec<_>, _) = own.into_iter().map(|it| (it.url, it.proxy)).unzip();
+            let file = || format!("sqlite://{}/locks.db", directory.display());
+            let orders = Orders {
+                worker,
+                life: 0,
+                seed: config.seed,
+                url: urls.first().cloned().unwrap_or_else(file),
+                flaw: config.flaw.map(|flaw| flaw.to_string()),
+                pace: config.pace,
+                workers: WORKERS,
+                hot_names: HOT_NAMES,
+                lease: LEASE,
+                register: directory.join("register"),
+            };
+            workers.push(Worker::start(
+                config.program.clone(),
+                orders,
+                proxies,
+                log.clone(),
+            )?);
+            links.push(urls);
+        }
+        Ok(Self {
+            log,
+            workers,
+            links,
+            servers,
+            moving,
+        })
     }
 
-    let terms = Terms {
-        start: Moment::now(),
-        workers: WORKERS,
-        names,
-        recovery_limit: LONGEST_LEASE + RECOVERY_ALLOWANCE,
-    };
-    let episodes = async {
+    async fn play_all(
+        &mut self,
+        config: &Config,
+        is_enough: impl Fn(Duration, u64) -> bool,
+    ) -> Result<()> {
         let mut schedule = Schedule::new(config.seed, config.store, WORKERS, LEASE);
-        let mut working = recovers(&log, &terms).await;
-        let end = Moment::now() + config.length;
-        while working {
-            play(schedule.next_episode(), servers.as_ref(), &mut workers).await?;
-            working = recovers(&log, &terms).await && Moment::now() < end;
+        let mut goes_on = self.recovers().await;
+        let began = Moment::now();
+        while goes_on {
+            if config.pace == Pace::Full {
+                sleep(CALM).await;
+            }
+            self.play(schedule.next_episode()).await?;
+            goes_on = self.recovers().await && {
+                let grants = self.log.read(|checker| checker.verdict().counts.grants);
+                !is_enough(Moment::now().since(began), grants) || !self.moving.steps.is_empty()
+            };
         }
         // The register outlives the workers: one that lost it would drop its guards unrecorded,
         // which reads as an overlap. The pause makes every run depend on that, not just slow ones.
-        for worker in &mut workers {
+        for worker in &mut self.workers {
             worker.kill().await?;
             sleep(Duration::from_millis(100)).await;
         }
-        anyhow::Ok(())
-    };
-    tokio::select! {
-        outcome = register => outcome?,
-        outcome = episodes => outcome?,
+        Ok(())
     }
-    let mut records = std::mem::take(&mut *log.0.lock());
-    records.sort_by_key(|record| record.at);
-    Ok(History { terms, records })
-}
 
-async fn play(episode: Episode, servers: Option<&Servers>, workers: &mut [Worker]) -> Result<()> {
-    let on_servers = async {
-        match servers.zip(episode.server.as_ref()) {
-            Some((servers, fault)) => servers.suffer(fault).await,
-            None => Ok(()),
+    /// Plays the faults of one episode, and the next step of the move among them.
+    async fn play(&mut self, episode: Episode) -> Result<()> {
+        let Self {
+            log,
+            workers,
+            links,
+            servers,
+            moving,
+        } = self;
+        let (step, mut rolls) = (moving.steps.pop_front(), vec![None; WORKERS]);
+        if let Some(MoveStep::Roll(numbers, uses)) = &step {
+            for number in numbers.clone() {
+                rolls[number] = Some((*uses, moving.url(&links[number], *uses)?));
+            }
         }
-    };
-    let on_workers = workers
-        .iter_mut()
-        .enumerate()
-        .filter_map(|(number, worker)| {
-            let fault = episode
-                .workers
-                .iter()
-                .find(|fault| fault.worker == number)?;
-            Some(worker.suffer(fault))
+        let operator = async {
+            match step {
+                Some(MoveStep::Finish) => moving.finish(log).await,
+                _ => Ok(()),
+            }
+        };
+        let on_servers = async {
+            match &episode.server {
+                Some(fault) => servers[fault.setup].suffer(fault, log).await,
+                None => Ok(()),
+            }
+        };
+        let faults = &episode.workers;
+        let on_workers = workers.iter_mut().zip(rolls).enumerate();
+        let on_workers = on_workers.map(|(number, (worker, roll))| async move {
+            if let Some((uses, url)) = roll {
+                sleep(LEASE / 8 * number as u32).await;
+                worker.roll(uses, url).await?;
+            }
+            match faults.iter().find(|fault| fault.worker == number) {
+                Some(fault) => worker.suffer(fault).await,
+                None => Ok(()),
+            }
         });
-    tokio::try_join!(on_servers, try_join_all(on_workers))?;
-    Ok(())
-}
+        tokio::try_join!(operator, on_servers, try_join_all(on_workers))?;
+        Ok(())
+    }
 
-/// Declares the faults over, and waits until every lock and task works or the limit has passed.
-async fn recovers(log: &Log, terms: &Terms) -> bool {
-    let healed = log.add(Event::Healed);
-    let mut progress = Progress::default();
-    let mut seen = 0;
-    loop {
-        let overdue = Moment::now() > healed + terms.recovery_limit;
-        sleep(Duration::from_millis(200)).await;
-        let records = log.0.lock();
-        records[seen..]
-            .iter()
-            .for_each(|record| progress.note(record));
-        seen = records.len();
-        let recovered = progress.idle_since(healed, terms).is_empty();
-        if recovered || overdue {
-            return recovered;
+    /// Declares the faults over, and waits until everything works or the limit has passed.
+    async fn recovers(&self) -> bool {
+        let healed = self.log.add(Event::Healed);
+        // A worker that hangs reports nothing, and the checker's time then stands still.
+        while Moment::now() < healed + 2 * (LONGEST_LEASE + RECOVERY_ALLOWANCE) {
+            sleep(5 * CHECK_INTERVAL).await;
+            if let Some(recovered) = self.log.read(|checker| checker.has_recovered(healed)) {
+                return recovered;
+            }
         }
+        false
     }
 }

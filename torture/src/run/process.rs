@@ -2,26 +2,32 @@
 
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use distlock_conformance::{Direction, Fault as LinkFault, Proxy};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::AsyncReadExt;
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use super::Log;
-use crate::history::Event;
+use super::log::{Log, Source};
+use crate::history::{Event, Uses};
 use crate::schedule::WorkerFault;
 use crate::worker::Orders;
 use crate::{Fault, Loss, WorkerAction};
 
+/// Lets records gather in the pipe, which is cheaper than being woken for each write.
+const READ_INTERVAL: Duration = Duration::from_millis(2);
+
 pub(super) struct Worker {
     program: PathBuf,
     orders: Orders,
-    proxy: Option<Proxy>,
+    uses: Uses,
+    /// One for each networked store.
+    proxies: Vec<Proxy>,
     log: Log,
     process: Option<(Child, JoinHandle<Result<()>>)>,
 }
@@ -30,13 +36,14 @@ impl Worker {
     pub(super) fn start(
         program: PathBuf,
         orders: Orders,
-        proxy: Option<Proxy>,
+        proxies: Vec<Proxy>,
         log: Log,
     ) -> Result<Self> {
         let mut worker = Self {
             program,
             orders,
-            proxy,
+            uses: Uses::Old,
+            proxies,
             log,
             process: None,
         };
@@ -45,6 +52,9 @@ impl Worker {
     }
 
     fn spawn(&mut self) -> Result<()> {
+        let (worker, uses) = (self.orders.worker, self.uses);
+        self.log.add(Event::Started { worker, uses });
+        let source = self.log.source();
         let mut command = Command::new(&self.program);
         command
             .arg("worker")
@@ -55,7 +65,7 @@ impl Worker {
             .kill_on_drop(true);
         let mut child = command.spawn().context("starting a worker")?;
         let output = child.stdout.take().expect("it is piped");
-        self.process = Some((child, tokio::spawn(collect(output, self.log.clone()))));
+        self.process = Some((child, tokio::spawn(collect(output, source))));
         self.orders.life += 1;
         Ok(())
     }
@@ -73,6 +83,13 @@ impl Worker {
         collector.await?
     }
 
+    /// Replaces the process with one that has another URL.
+    pub(super) async fn roll(&mut self, uses: Uses, url: String) -> Result<()> {
+        self.kill().await?;
+        (self.uses, self.orders.url) = (uses, url);
+        self.spawn()
+    }
+
     pub(super) async fn suffer(
         &mut self,
         &WorkerFault {
@@ -87,21 +104,20 @@ impl Worker {
         match action {
             WorkerAction::Kill => self.kill().await?,
             WorkerAction::Pause => self.signal(Signal::SIGSTOP)?,
-            WorkerAction::Cut => self.proxy()?.apply(LinkFault::Cut),
-            WorkerAction::Silence => self.proxy()?.apply(LinkFault::Silence),
-            WorkerAction::Strand => self.proxy()?.apply(LinkFault::SilenceExisting),
-            WorkerAction::HoldRequests => self.proxy()?.apply(LinkFault::Hold(Direction::Requests)),
-            WorkerAction::DropReplies => self.proxy()?.apply(LinkFault::Drop(Direction::Replies)),
+            WorkerAction::Cut => self.break_links(LinkFault::Cut),
+            WorkerAction::Silence => self.break_links(LinkFault::Silence),
+            WorkerAction::Strand => self.break_links(LinkFault::SilenceExisting),
+            WorkerAction::HoldRequests => self.break_links(LinkFault::Hold(Direction::Requests)),
+            WorkerAction::DropReplies => self.break_links(LinkFault::Drop(Direction::Replies)),
             WorkerAction::DelayReplies => {
-                self.proxy()?
-                    .apply(LinkFault::Delay(Direction::Replies, span.length / 4));
+                self.break_links(LinkFault::Delay(Direction::Replies, span.length / 4));
             }
         }
         sleep(span.length).await;
         match action {
             WorkerAction::Kill => self.spawn()?,
             WorkerAction::Pause => self.signal(Signal::SIGCONT)?,
-            _ => self.proxy()?.restore(),
+            _ => self.proxies.iter().for_each(Proxy::restore),
         }
         self.log.add(Event::Ended(fault));
         Ok(())
@@ -114,19 +130,29 @@ impl Worker {
         Ok(kill(Pid::from_raw(id.try_into()?), signal)?)
     }
 
-    fn proxy(&self) -> Result<&Proxy> {
-        self.proxy
-            .as_ref()
-            .context("this store has no link to break")
+    fn break_links(&self, fault: LinkFault) {
+        self.proxies.iter().for_each(|proxy| proxy.apply(fault));
     }
 }
 
-async fn collect(output: ChildStdout, log: Log) -> Result<()> {
-    let mut lines = BufReader::new(output).lines();
-    while let Some(line) = lines.next_line().await? {
-        let record =
-            serde_json::from_str(&line).with_context(|| format!("a worker said {line:?}"))?;
-        log.0.lock().push(record);
+/// A kill can cut the last record short, and then it is dropped.
+async fn collect(mut output: ChildStdout, source: Source) -> Result<()> {
+    let mut bytes = Vec::with_capacity(1 << 17);
+    while output.read_buf(&mut bytes).await? > 0 {
+        let (mut rest, mut records) = (&bytes[..], Vec::new());
+        loop {
+            match postcard::take_from_bytes(rest) {
+                Ok((record, after)) => {
+                    records.push(record);
+                    rest = after;
+                }
+                Err(postcard::Error::DeserializeUnexpectedEnd) => break,
+                Err(error) => anyhow::bail!("reading a worker's records: {error}"),
+            }
+        }
+        bytes.drain(..bytes.len() - rest.len());
+        source.add(records);
+        sleep(READ_INTERVAL).await;
     }
     Ok(())
 }

@@ -6,18 +6,17 @@ use distlock_testbed::{Setup, Testbed};
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
 
-use super::{LONGEST_LEASE, Log, NAMES, NAMESPACE};
-use crate::history::Event;
+use super::{HOT_NAMES, LONGEST_LEASE, Log, NAMESPACE};
+use crate::history::{Event, Name};
 use crate::schedule::ServerFault;
 use crate::{Fault, Loss, ServerAction, ServerTarget};
 
 pub(super) struct Servers {
     pub(super) testbed: Testbed,
-    log: Log,
 }
 
 impl Servers {
-    pub(super) fn new(setup: Setup, safeguards: bool, log: Log) -> Self {
+    pub(super) async fn start(setup: Setup, safeguards: bool) -> Result<Self> {
         let mut testbed = Testbed::new(setup);
         if matches!(
             setup,
@@ -35,19 +34,23 @@ impl Servers {
         if safeguards && !testbed.keeps_acknowledged_writes() {
             let grace = LONGEST_LEASE.as_secs();
             testbed = testbed.with_url_option(format!("restart_grace={grace}s"));
-            if setup.node_count() > 1 {
-                testbed = testbed.with_url_option("min_replicas=1");
-            }
+            // All of a primary's replicas, since any of them may be promoted.
+            testbed = match setup {
+                Setup::RedisSentinel => testbed.with_url_option("min_replicas=2"),
+                Setup::RedisCluster => testbed.with_url_option("min_replicas=1"),
+                _ => testbed,
+            };
         }
-        Self { testbed, log }
+        testbed.endpoints().await?;
+        Ok(Self { testbed })
     }
 
-    pub(super) async fn suffer(&self, planned: &ServerFault) -> Result<()> {
+    pub(super) async fn suffer(&self, planned: &ServerFault, log: &Log) -> Result<()> {
         let testbed = &self.testbed;
         let nodes = self.nodes(planned).await?;
         sleep(planned.span.after).await;
         let fault = Fault::Server(planned.action, planned.target);
-        self.log.add(Event::Began(fault, self.loss(planned)));
+        log.add(Event::Began(fault, self.loss(planned)));
         let strikes = nodes.into_iter().map(|node| async move {
             match planned.action {
                 ServerAction::Kill | ServerAction::Restart => testbed.kill(node).await,
@@ -61,7 +64,7 @@ impl Servers {
             .heal()
             .await
             .with_context(|| format!("undoing \"{fault}\""))?;
-        self.log.add(Event::Ended(fault));
+        log.add(Event::Ended(fault));
         Ok(())
     }
 
@@ -75,10 +78,10 @@ impl Servers {
         }
         let leader = self
             .testbed
-            .leader(NAMESPACE, NAMES[planned.pick % NAMES.len()])
+            .leader(NAMESPACE, &Name::Hot(planned.pick % HOT_NAMES).to_string())
             .await?;
         nodes.retain(|&node| (node == leader) == (planned.target == ServerTarget::Leader));
-        let node = nodes.iter().cycle().nth(planned.pick / NAMES.len());
+        let node = nodes.iter().cycle().nth(planned.pick / HOT_NAMES);
         Ok(vec![*node.context("no server fits the fault")?])
     }
 

@@ -1,11 +1,12 @@
-//! A worker process: one client, and a task for each lock. It prints its records as lines of JSON.
+//! A worker process: one client, and the tasks that contend through it.
 
+mod journal;
 mod plan;
 mod task;
 mod witness;
 
 use std::convert::Infallible;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +15,11 @@ use anyhow::Result;
 use distlock::backend::Wrapped;
 use distlock::{Client, DistLock, ErrorKind};
 use distlock_conformance::broken::Flaw;
-use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::plan::LONG_LEASE_FACTOR;
 use self::witness::Witness;
-use crate::history::{AttemptId, Event, Moment, Record, Step, json_line};
+use crate::Pace;
 
 /// What a worker is told on its command line.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,7 +30,9 @@ pub(crate) struct Orders {
     pub(crate) seed: u64,
     pub(crate) url: String,
     pub(crate) flaw: Option<String>,
-    pub(crate) names: Vec<String>,
+    pub(crate) pace: Pace,
+    pub(crate) workers: usize,
+    pub(crate) hot_names: usize,
     pub(crate) lease: Duration,
     pub(crate) register: PathBuf,
 }
@@ -48,15 +50,14 @@ pub async fn work(orders: &str) -> Result<Infallible> {
         std::process::exit(101);
     }));
 
+    journal::start();
     let orders: Orders = serde_json::from_str(orders)?;
     let mut store = open(&orders.url).await?;
     if let Some(flaw) = &orders.flaw {
         store = flaw.parse::<Flaw>()?.inject(store);
     }
     let client = Client::new(Wrapped::new(store, Witness))?;
-    try_join_all((0..orders.names.len()).map(|index| task::contend(&client, &orders, index)))
-        .await?;
-    anyhow::bail!("there is no lock to contend for")
+    task::contend(client, orders).await
 }
 
 /// A worker may well start while the store is down.
@@ -69,19 +70,4 @@ async fn open(url: &str) -> Result<Arc<dyn DistLock>> {
             outcome => return Ok(outcome?),
         }
     }
-}
-
-/// The line is in the pipe when this returns, so a kill cannot take it back.
-fn record_at(at: Moment, attempt: AttemptId, step: Step) {
-    let event = Event::Step(attempt, step);
-    if io::stdout()
-        .write_all(json_line(&Record { at, event }).as_bytes())
-        .is_err()
-    {
-        std::process::exit(0);
-    }
-}
-
-fn record(attempt: AttemptId, step: Step) {
-    record_at(Moment::now(), attempt, step);
 }

@@ -1,69 +1,135 @@
-//! One task of a worker: takes a lock, adds one to its counter, releases it, and starts again.
+//! A worker's tasks. Each takes a lock, adds one to its counter, releases it, and starts again.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use distlock::{Client, Error, ErrorKind, Guard, Hold};
+use distlock::{Client, Error, ErrorKind, Guard};
 use fastrand::Rng;
+use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::plan::{Patience, Plan, Twist};
-use super::{Orders, record, record_at, witness};
-use crate::history::{AttemptId, Mode, Moment, Step};
+use super::journal::{flush, record, record_with};
+use super::plan::{COLD_TASKS, Patience, Plan, Twist};
+use super::{Orders, witness};
+use crate::Pace;
+use crate::history::{AttemptId, Mode, Moment, Name, Step};
 use crate::register::{Register, Request};
 
 /// How often a holder reads its guard's validity.
 const SAMPLING: Duration = Duration::from_millis(50);
 
-pub(super) async fn contend(client: &Client, orders: &Orders, index: usize) -> Result<Infallible> {
-    let first_number = (orders.life * 10 + index as u64) * 10_000_000;
-    let mut task = Task {
+/// Several times what a client has in flight at once.
+const BURST: usize = 1000;
+
+/// What the tasks of one process share.
+struct Worker {
+    client: Client,
+    orders: Orders,
+    register: Register,
+    next_attempt: AtomicU64,
+}
+
+pub(super) async fn contend(client: Client, orders: Orders) -> Result<Infallible> {
+    let mut rng =
+        Rng::with_seed(orders.seed ^ (orders.life << 40) ^ ((orders.worker as u64) << 32));
+    let worker = Arc::new(Worker {
         client,
         register: Register::connect(&orders.register).await?,
-        rng: Rng::with_seed(orders.seed ^ (first_number + orders.worker as u64)),
-        last: AttemptId {
-            worker: orders.worker,
-            number: first_number,
-        },
+        next_attempt: (orders.life * 1_000_000_000).into(),
+        orders,
+    });
+    let mut task = || Task {
+        worker: worker.clone(),
+        rng: rng.fork(),
     };
-    loop {
-        let plan = Plan::draw(&mut task.rng, orders, index, client.limits());
-        task.attempt(&plan).await?;
-        sleep(Duration::from_millis(task.rng.u64(50..400))).await;
+    let mut names = Vec::from_iter((0..worker.orders.hot_names).map(Name::Hot));
+    let mut tasks = JoinSet::new();
+    if worker.orders.pace == Pace::Full {
+        names = names.repeat(2);
+        names.extend((0..COLD_TASKS).map(|n| Name::Cold(worker.orders.worker * COLD_TASKS + n)));
+        tasks.spawn(task().send_bursts());
     }
+    for name in names {
+        tasks.spawn(task().look_after(name));
+    }
+    tasks.join_next().await.expect("there are tasks")?
 }
 
-struct Task<'a> {
-    client: &'a Client,
-    register: Register,
+struct Task {
+    worker: Arc<Worker>,
     rng: Rng,
-    last: AttemptId,
 }
 
-impl Task<'_> {
+impl Task {
+    async fn look_after(mut self, name: Name) -> Result<Infallible> {
+        loop {
+            let Worker { client, orders, .. } = &*self.worker;
+            let (plan, pace) = (
+                Plan::draw(&mut self.rng, orders, name, client.limits()),
+                orders.pace,
+            );
+            self.attempt(&plan).await?;
+            match pace {
+                Pace::Slow => sleep(Duration::from_millis(self.rng.u64(50..400))).await,
+                // An attempt can fail without ever waiting.
+                Pace::Full => yield_now().await,
+            }
+        }
+    }
+
+    /// Now and then, a crowd asks at once: for one hot name, or for cold names of its own.
+    async fn send_bursts(mut self) -> Result<Infallible> {
+        let orders = &self.worker.orders;
+        loop {
+            sleep(orders.lease.mul_f64(0.5 + 10.0 * self.rng.f64())).await;
+            let hot = self.rng.usize(..3 * orders.hot_names);
+            let mut crowd = JoinSet::new();
+            for _ in 0..BURST {
+                let name = match hot < orders.hot_names {
+                    true => Name::Hot(hot),
+                    false => Name::Cold(orders.workers * COLD_TASKS + self.rng.usize(..BURST)),
+                };
+                let plan = Plan::in_burst(&mut self.rng, orders, name);
+                let (worker, rng) = (self.worker.clone(), self.rng.fork());
+                crowd.spawn(async move { Self { worker, rng }.attempt(&plan).await });
+            }
+            Result::<()>::from_iter(crowd.join_all().await)?;
+        }
+    }
+
     async fn attempt(&mut self, plan: &Plan) -> Result<()> {
         let Some(mut held) = self.acquire(plan).await else {
             return Ok(());
         };
         let mut writes = Vec::new();
-        for (name, token) in held.guard.tokens().filter(|_| plan.mode == Mode::Exclusive) {
+        let written = plan.names.iter().zip(held.guard.tokens());
+        for (&name, (_, token)) in written.filter(|_| plan.writes && plan.mode == Mode::Exclusive) {
             let mut request = Request {
                 attempt: held.attempt,
-                name: name.to_owned(),
+                name,
                 token: token.get(),
                 value: None,
             };
-            request.value = self.register.send(&request).await?.map(|value| value + 1);
+            request.value = self
+                .worker
+                .register
+                .send(&request)
+                .await?
+                .map(|value| value + 1);
             writes.extend(request.value.is_some().then_some(request));
         }
         match plan.twist {
             Some(Twist::Reenter) => held.reenter(plan, self.rng.bool()).await,
             Some(Twist::Renew) => drop(held.expect(held.guard.renew().await)),
-            Some(Twist::Evict) => held.evict(self.client, plan.lease).await,
-            Some(Twist::TryTwin) => self.try_twins(plan.lease).await,
+            Some(Twist::Evict) => held.evict(&self.worker.client, plan.lease).await,
+            Some(Twist::TryTwin) => self.try_twins(held.attempt, plan.lease).await,
             None => {}
         }
+        // Even the shortest hold spans the other tasks' turns, so that an overlap can show.
+        yield_now().await;
         let end = Instant::now() + plan.length;
         while Instant::now() < end {
             held.sample();
@@ -71,15 +137,17 @@ impl Task<'_> {
         }
         // Even if the lock is lost, as a paused process would: it is for the token to stop this.
         for write in &writes {
-            self.register.send(write).await?;
+            self.worker.register.send(write).await?;
         }
         held.release(plan.drops_guard).await;
         Ok(())
     }
 
-    async fn acquire(&mut self, plan: &Plan) -> Option<Held> {
-        self.last.number += 1;
-        let attempt = self.last;
+    async fn acquire(&self, plan: &Plan) -> Option<Held> {
+        let attempt = AttemptId {
+            worker: self.worker.orders.worker,
+            number: self.worker.next_attempt.fetch_add(1, Relaxed),
+        };
         let (names, mode, min_hold) = (plan.names.clone(), plan.mode, plan.min_hold);
         record(
             attempt,
@@ -90,7 +158,11 @@ impl Task<'_> {
             },
         );
         let lock = plan
-            .apply(self.client.lock_all(&plan.names))
+            .apply(
+                self.worker
+                    .client
+                    .lock_all(plan.names.iter().map(Name::to_string)),
+            )
             .label(witness::label(attempt));
         let outcome = match plan.patience {
             Patience::Try => lock.try_acquire().await.transpose().ok_or(Step::Busy),
@@ -109,11 +181,10 @@ impl Task<'_> {
         None
     }
 
-    async fn try_twins(&mut self, lease: Duration) {
-        let AttemptId { worker, number } = self.last;
+    async fn try_twins(&self, attempt: AttemptId, lease: Duration) {
         let mut twins = Vec::new();
-        for stem in ["twin", "Twin"] {
-            let plan = Plan::try_once(format!("{stem}-{worker}-{number}"), lease);
+        for upper_case in [false, true] {
+            let plan = Plan::try_once(Name::Unused(attempt, upper_case), lease);
             twins.extend(self.acquire(&plan).await);
         }
         for twin in twins {
@@ -132,9 +203,12 @@ struct Held {
 
 impl Held {
     fn new(attempt: AttemptId, guard: Guard) -> Self {
-        let (at, until) = validity(&guard);
         let tokens = guard.tokens().map(|(_, token)| token.get()).collect();
-        record_at(at, attempt, Step::Granted { tokens, until });
+        let mut until = Moment(0);
+        record_with(attempt, |now| {
+            until = now + guard.valid_for();
+            Some(Step::Granted { tokens, until })
+        });
         Self {
             attempt,
             guard,
@@ -144,12 +218,14 @@ impl Held {
     }
 
     fn sample(&mut self) {
-        let (at, until) = validity(&self.guard);
-        // Reading an unchanged deadline twice gives slightly different results.
-        if until > at && until > self.until + SAMPLING {
-            self.until = until;
-            record_at(at, self.attempt, Step::Extended { until });
-        }
+        record_with(self.attempt, |now| {
+            let until = now + self.guard.valid_for();
+            // Reading an unchanged deadline twice gives slightly different results.
+            (until > now && until > self.until + SAMPLING).then(|| {
+                self.until = until;
+                Step::Extended { until }
+            })
+        });
         if let Err(error) = self.guard.check()
             && !std::mem::replace(&mut self.lost, true)
         {
@@ -182,6 +258,7 @@ impl Held {
 
     async fn evict(&self, client: &Client, lease: Duration) {
         record(self.attempt, Step::Evicting);
+        flush();
         let removed = client
             .force_release(self.guard.name(), Some(self.guard.token()))
             .await;
@@ -205,12 +282,6 @@ impl Held {
     fn expect<T>(&self, outcome: distlock::Result<T>) -> Option<T> {
         expect(self.attempt, outcome)
     }
-}
-
-/// Now, and until when the guard says that it is valid.
-fn validity(hold: &Hold) -> (Moment, Moment) {
-    let now = Moment::now();
-    (now, now + hold.valid_for())
 }
 
 /// Records an error only if no fault explains it.

@@ -5,8 +5,8 @@
 use distlock::backend::{Acquired, Claim, Release, Released, Wrapper, async_trait};
 use distlock::{DistLock, Result};
 
-use super::record;
-use crate::history::{AttemptId, Moment, Step};
+use super::journal::{flush, record};
+use crate::history::{AttemptId, Moment, Name, Step};
 
 /// Passes every call on unchanged.
 pub(super) struct Witness;
@@ -16,14 +16,16 @@ pub(super) fn label(attempt: AttemptId) -> String {
     format!("{}/{}", attempt.worker, attempt.number)
 }
 
-fn note(claim: &Claim, step: Step) {
-    let attempt = claim.label().split_once('/').and_then(|(worker, number)| {
-        let (worker, number) = (worker.parse().ok()?, number.parse().ok()?);
-        Some(AttemptId { worker, number })
-    });
-    if let Some(attempt) = attempt {
-        record(attempt, step);
-    }
+fn note(claim: &Claim, step: impl FnOnce(Name) -> Step) -> Option<()> {
+    let (worker, number) = claim.label().split_once('/')?;
+    let (worker, number) = (worker.parse().ok()?, number.parse().ok()?);
+    let name = match claim.name().split_once('-')? {
+        ("hot", number) => Name::Hot(number.parse().ok()?),
+        ("cold", number) => Name::Cold(number.parse().ok()?),
+        _ => return None,
+    };
+    record(AttemptId { worker, number }, step(name));
+    Some(())
 }
 
 #[async_trait]
@@ -41,24 +43,15 @@ impl Wrapper for Witness {
         };
         // Less the margin for the drift of the store's clock, as the client counts it.
         let until = start + validity.min(claim.waiting_lease()).mul_f64(0.99);
-        note(
-            claim,
-            Step::Placed {
-                name: claim.name().to_string(),
-                token,
-                until,
-            },
-        );
+        note(claim, |name| Step::Placed { name, token, until });
         Ok(answer)
     }
 
     async fn release(&self, inner: &dyn DistLock, release: &Release) -> Result<Released> {
-        note(
-            &release.claim,
-            Step::Leaving {
-                name: release.claim.name().to_string(),
-            },
-        );
+        note(&release.claim, |name| Step::Leaving { name });
+        // Releases that begin together share one write.
+        tokio::task::yield_now().await;
+        flush();
         inner.release(release).await
     }
 }

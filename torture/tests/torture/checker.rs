@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use distlock_torture::Breach::{self, *};
 use distlock_torture::history::Mode::{self, *};
-use distlock_torture::history::{AttemptId, Event, History, Moment, Record, Step, Terms};
-use distlock_torture::{Fault, Loss, ServerAction, ServerTarget, check};
+use distlock_torture::history::{AttemptId, Event, Moment, Name, Record, Step, Terms, Uses};
+use distlock_torture::{Checker, Fault, Loss, ServerAction, ServerTarget, Verdict};
 use libtest_mimic::Trial;
 
 macro_rules! trials {
@@ -46,6 +46,40 @@ trials! {
         killed.hold(1, Exclusive, 2, 150, 200).shows(&[]);
     }
 
+    fn a_killed_holder_still_holds_when_its_worker_has_started_again() {
+        let killed = Story::default().ask(0, Exclusive, 0).grant(0, 1, 10, 100).start(0, Uses::Old, 20);
+        killed.clone().hold(1, Exclusive, 2, 99, 200).shows(&[Overlap]);
+        killed.hold(1, Exclusive, 2, 100, 200).shows(&[]);
+    }
+
+    fn a_renewal_that_is_seen_late_shows_an_overlap() {
+        let lapsed = Story::default().ask(0, Exclusive, 0).grant(0, 1, 10, 100).hold(1, Exclusive, 2, 120, 130);
+        lapsed.step(0, 150, Step::Extended { until: at(250) }).shows(&[Overlap]);
+    }
+
+    fn only_a_worker_on_the_new_store_may_overtake_one_on_both() {
+        let overtaken = |waiter, winner| {
+            waiting_until(100).start(0, waiter, 0).start(1, winner, 0).hold(1, Exclusive, 2, 50, 60)
+        };
+        overtaken(Uses::Both, Uses::New).shows(&[]);
+        overtaken(Uses::Both, Uses::Both).shows(&[Overtaken]);
+        overtaken(Uses::New, Uses::Both).shows(&[Overtaken]);
+    }
+
+    fn what_has_ended_is_forgotten() {
+        let mut checker = Checker::new(TERMS);
+        for round in 1..1000 {
+            let time = 100 * round;
+            let placed = Step::Placed { name: NAME, token: None, until: at(time + 50) };
+            let story = Story::default().ask(0, Shared, time).grant(0, round as i64, time + 1, time + 50);
+            let story = story.ask(1, Shared, time + 2).step(1, time + 3, placed);
+            let story = story.start(0, Uses::Old, time + 4).start(1, Uses::Old, time + 4);
+            story.0.iter().for_each(|record| checker.note(record));
+            assert!(checker.claims_in_memory() <= 2);
+        }
+        assert_eq!(checker.finish().counts.grants, 999);
+    }
+
     fn a_paused_holder_that_releases_late_held_only_while_it_was_valid() {
         let paused = Story::default().ask(0, Exclusive, 0).grant(0, 1, 10, 100);
         let paused = paused.step(0, 500, lost()).step(0, 501, Step::Releasing);
@@ -53,7 +87,7 @@ trials! {
     }
 
     fn a_minimum_hold_outlasts_the_release() {
-        let (names, min_hold) = (vec![NAME.into()], Duration::from_millis(200));
+        let (names, min_hold) = (vec![NAME], Duration::from_millis(200));
         let story = Story::default().step(0, 0, Step::Asked { names, mode: Exclusive, min_hold });
         let story = story.grant(0, 1, 5, 1000).step(0, 20, Step::Releasing);
         story.clone().hold(1, Exclusive, 2, 150, 300).shows(&[Overlap]);
@@ -82,7 +116,7 @@ trials! {
     }
 
     fn only_an_accepted_write_can_lose_an_update() {
-        let write = |value, accepted| Step::Wrote { name: NAME.into(), value, accepted };
+        let write = |value, accepted| Step::Wrote { name: NAME, value, accepted };
         let story = Story::default().ask(0, Exclusive, 0).step(0, 1, write(1, true));
         story.clone().step(0, 2, write(1, false)).step(0, 3, write(2, true)).shows(&[]);
         story.step(0, 2, write(1, true)).shows(&[LostUpdate]);
@@ -108,14 +142,17 @@ trials! {
         waiting.clone().hold(1, Exclusive, 2, 50, 60).shows(&[Overtaken]);
         waiting.clone().hold(1, Exclusive, 2, 100, 110).shows(&[]);
         waiting.clone().ask(1, Exclusive, 5).grant(1, 0, 50, 60).shows(&[]);
-        let gone = waiting.step(0, 30, Step::Leaving { name: NAME.into() });
+        let gone = waiting.step(0, 30, Step::Leaving { name: NAME });
         gone.hold(1, Exclusive, 2, 50, 60).shows(&[]);
     }
 
     fn a_name_that_nobody_else_asked_for_cannot_be_busy() {
-        let busy = Story::default().ask(0, Exclusive, 0).step(0, 5, Step::Busy);
-        busy.clone().shows(&[FalseConflict]);
-        busy.ask(1, Exclusive, 1).shows(&[]);
+        let busy = |name| {
+            let asked = Step::Asked { names: vec![name], mode: Exclusive, min_hold: Duration::ZERO };
+            Story::default().step(0, 0, asked).step(0, 5, Step::Busy)
+        };
+        busy(Name::Unused(AttemptId { worker: 0, number: 0 }, true)).shows(&[FalseConflict]);
+        busy(NAME).shows(&[]);
     }
 
     fn every_lock_and_task_must_work_again_in_time() {
@@ -139,7 +176,7 @@ trials! {
 
     fn a_lost_place_is_excused_only_by_a_fault_that_could_lose_it() {
         let overtaken = || waiting_until(100).hold(1, Exclusive, 2, 50, 60);
-        assert_eq!(check(&overtaken().fault(Loss::Unreplicated, 20, 40).history()).documented.len(), 1);
+        assert_eq!(overtaken().fault(Loss::Unreplicated, 20, 40).verdict().documented.total(), 1);
         overtaken().fault(Loss::Unreplicated, 20, 40).shows(&[]);
         overtaken().fault(Loss::Nothing, 20, 40).shows(&[Overtaken]);
         overtaken().fault(Loss::Unreplicated, 0, 4).shows(&[Overtaken]);
@@ -147,7 +184,14 @@ trials! {
     }
 }
 
-const NAME: &str = "a";
+const NAME: Name = Name::Hot(0);
+
+const TERMS: Terms = Terms {
+    start: Moment(0),
+    workers: 2,
+    hot_names: 1,
+    recovery_limit: Duration::from_secs(1),
+};
 
 fn at(millis: u64) -> Moment {
     Moment(millis * 1000)
@@ -161,7 +205,7 @@ fn lost() -> Step {
 
 fn waiting_until(until: u64) -> Story {
     let placed = Step::Placed {
-        name: NAME.into(),
+        name: NAME,
         token: Some(1),
         until: at(until),
     };
@@ -186,7 +230,7 @@ impl Story {
     }
 
     fn ask(self, worker: usize, mode: Mode, time: u64) -> Self {
-        let (names, min_hold) = (vec![NAME.into()], Duration::ZERO);
+        let (names, min_hold) = (vec![NAME], Duration::ZERO);
         self.step(
             worker,
             time,
@@ -216,29 +260,26 @@ impl Story {
         granted.step(worker, to, Step::Releasing)
     }
 
+    fn start(self, worker: usize, uses: Uses, time: u64) -> Self {
+        self.event(time, Event::Started { worker, uses })
+    }
+
     fn fault(self, loss: Loss, from: u64, to: u64) -> Self {
         let fault = Fault::Server(ServerAction::Kill, ServerTarget::Leader);
         self.event(from, Event::Began(fault, loss))
             .event(to, Event::Ended(fault))
     }
 
-    fn history(mut self) -> History {
+    fn verdict(mut self) -> Verdict {
         self.0.sort_by_key(|record| record.at);
-        let terms = Terms {
-            start: at(0),
-            workers: 2,
-            names: vec![NAME.into()],
-            recovery_limit: Duration::from_secs(1),
-        };
-        History {
-            terms,
-            records: self.0,
-        }
+        let mut checker = Checker::new(TERMS);
+        self.0.iter().for_each(|record| checker.note(record));
+        checker.finish()
     }
 
     #[track_caller]
     fn shows(self, expected: &[Breach]) {
-        let violations = check(&self.history()).violations;
+        let violations = self.verdict().violations.first;
         let found: Vec<_> = violations.iter().map(|finding| finding.breach).collect();
         assert_eq!(found, expected, "{violations:#?}");
     }

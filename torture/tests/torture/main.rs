@@ -1,4 +1,4 @@
-//! The checker on made-up histories, then on broken stores, then short runs on real set-ups.
+//! The checker on made-up histories, then short runs on real set-ups, then on broken stores.
 
 mod checker;
 
@@ -8,11 +8,15 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use distlock_conformance::broken::Flaw;
 use distlock_testbed::Setup;
-use distlock_torture::history::History;
-use distlock_torture::{Breach, Config, Store, check, run, summary};
+use distlock_torture::{Breach, Config, Pace, Store, Verdict, run, summary};
 use libtest_mimic::{Arguments, Trial};
+use parking_lot::RwLock;
 
-const STORES: [Store; 8] = [
+const MOVE: Store = Store::Move(Setup::Redis, Setup::Etcd);
+
+/// The longest come first.
+const STORES: [Store; 9] = [
+    MOVE,
     Store::Servers(Setup::RedisCluster),
     Store::Servers(Setup::RedisSentinel),
     Store::Servers(Setup::Mysql),
@@ -29,15 +33,43 @@ const SEED: u64 = 1;
 /// to answer than a lease lasts.
 const RUNS_AT_ONCE: usize = 4;
 
+/// A run at full speed takes all the CPU. So the one that must keep its promises runs alone, and
+/// thereby also keeps those on broken stores, which come after it, away from the servers.
+static MACHINE: RwLock<()> = RwLock::new(());
+
 fn main() -> ExitCode {
     let mut trials = checker::trials();
     for store in STORES {
         trials.push(trial(format!("short_run::{store}"), move || {
-            keeps_its_promises(store)
+            let _shared = MACHINE.read();
+            keeps_its_promises(&config(store, Pace::Slow), Duration::from_secs(15))
         }));
     }
+    trials.push(trial("catches::a_move_without_both".into(), || {
+        let _shared = MACHINE.read();
+        is_caught(
+            Config {
+                skips_both: true,
+                ..config(MOVE, Pace::Slow)
+            },
+            Some(Breach::Overlap),
+        )
+    }));
+    trials.push(trial("full_speed::sqlite".into(), || {
+        let _alone = MACHINE.write();
+        keeps_its_promises(&config(Store::Sqlite, Pace::Full), Duration::ZERO)
+    }));
     for &flaw in Flaw::ALL {
-        trials.push(trial(format!("catches::{flaw}"), move || is_caught(flaw)));
+        trials.push(trial(format!("catches::{flaw}"), move || {
+            let _shared = MACHINE.read();
+            is_caught(
+                Config {
+                    flaw: Some(flaw),
+                    ..config(Store::Sqlite, Pace::Full)
+                },
+                sign_of(flaw),
+            )
+        }));
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(RUNS_AT_ONCE);
@@ -48,53 +80,54 @@ fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Tr
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
-fn record(store: Store, seed: u64, length: Duration, flaw: Option<Flaw>) -> Result<History> {
-    let config = Config {
+fn config(store: Store, pace: Pace) -> Config {
+    Config {
         store,
-        seed,
-        length,
+        pace,
+        seed: SEED,
         safeguards: true,
-        flaw,
+        flaw: None,
+        skips_both: false,
         program: env!("CARGO_BIN_EXE_distlock-torture").into(),
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(run(&config))
+    }
 }
 
-fn keeps_its_promises(store: Store) -> Result<()> {
-    let history = record(store, SEED, Duration::from_secs(15), None)?;
-    let verdict = check(&history);
+fn judge(config: &Config, length: Duration) -> Result<Verdict> {
+    Ok(run(config, |time, _| time >= length)?.verdict)
+}
+
+fn keeps_its_promises(config: &Config, length: Duration) -> Result<()> {
+    let verdict = judge(config, length)?;
     ensure!(
-        verdict.violations.is_empty() && verdict.grants > 0,
-        summary(&history, &verdict)
+        verdict.violations.total() == 0 && verdict.counts.grants > 0,
+        summary(&verdict)
     );
     Ok(())
 }
 
-/// A flaw shows only when the right fault meets the right hold, so this searches, an episode at a
-/// time. It takes a few.
-fn is_caught(flaw: Flaw) -> Result<()> {
-    const EPISODES: u64 = 40;
-    let sign = match flaw {
+/// What a flaw must show up as. For one that is not listed, any violation will do.
+fn sign_of(flaw: Flaw) -> Option<Breach> {
+    Some(match flaw {
         Flaw::NoExpiry => Breach::NoRecovery,
         Flaw::ReleasesOthers => Breach::Overlap,
         Flaw::Revives => Breach::Revived,
         Flaw::RepeatsTokens => Breach::TokenOrder,
         Flaw::FoldsNames => Breach::FalseConflict,
         Flaw::JumpsQueue => Breach::Overtaken,
-        _ => bail!("say what {flaw} should show up as"),
-    };
+        _ => return None,
+    })
+}
+
+/// A flaw shows only when the right fault meets the right hold, so this searches, an episode at a
+/// time. It takes a few.
+fn is_caught(mut config: Config, sign: Option<Breach>) -> Result<()> {
+    const EPISODES: u64 = 40;
     for seed in 0..EPISODES {
-        let verdict = check(&record(Store::Sqlite, seed, Duration::ZERO, Some(flaw))?);
-        if verdict
-            .violations
-            .iter()
-            .any(|finding| finding.breach == sign)
-        {
+        config.seed = seed;
+        let found = judge(&config, Duration::ZERO)?.violations.counts;
+        if sign.map_or(!found.is_empty(), |sign| found.contains_key(&sign)) {
             return Ok(());
         }
     }
-    bail!("no {sign:?} in {EPISODES} episodes")
+    bail!("not caught in {EPISODES} episodes")
 }
