@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::Result;
 use distlock_conformance::broken::Flaw;
@@ -16,6 +17,8 @@ pub struct Config {
     pub store: Store,
     /// How hard the workers work.
     pub pace: Pace,
+    /// The time without faults before each episode.
+    pub calm: Duration,
     /// Decides the faults and the workers' choices. Their timing still differs from run to run.
     pub seed: u64,
     /// Whether Redis gets the options that keep it from granting twice after it has lost writes.

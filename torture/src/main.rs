@@ -28,8 +28,8 @@ const ALL: [&str; 14] = [
     "redis-to-etcd",
     "postgres",
     "redis-sentinel",
-    "redis-cluster",
     "sqlite",
+    "redis-cluster",
     "valkey",
     "redis",
 ];
@@ -51,6 +51,10 @@ struct Arguments {
     /// The least time for which each run starts new faults
     #[arg(long, default_value = "1m", value_parser = duration)]
     length: Duration,
+    /// The time without faults before each episode
+    #[arg(long, default_value = "0s", value_parser = duration)]
+    #[arg(default_value_if("full_speed", "true", "6s"))]
+    calm: Duration,
     /// The least number of grants in each run
     #[arg(long, default_value_t = 0)]
     grants: u64,
@@ -159,6 +163,7 @@ impl Runs {
             } else {
                 Pace::Slow
             },
+            calm: arguments.calm,
             seed: self.seed,
             safeguards: !arguments.without_safeguards,
             flaw: arguments.flaw,

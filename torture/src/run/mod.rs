@@ -20,7 +20,7 @@ use self::servers::Servers;
 use crate::history::{Event, Moment, Record, Terms};
 use crate::schedule::{Episode, Schedule};
 use crate::worker::{LONG_LEASE_FACTOR, Orders};
-use crate::{Config, Pace, Verdict, register};
+use crate::{Config, Verdict, register};
 
 const WORKERS: usize = 5;
 const HOT_NAMES: usize = 3;
@@ -33,9 +33,6 @@ const LONGEST_LEASE: Duration = LEASE.saturating_mul(LONG_LEASE_FACTOR);
 /// Beyond the longest lease: time for the store's slack, for clients to find the servers again and
 /// for a busy machine.
 const RECOVERY_ALLOWANCE: Duration = Duration::from_secs(12);
-
-/// At full speed, the time before each episode in which the workers get up to speed.
-const CALM: Duration = Duration::from_secs(3);
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -142,9 +139,7 @@ impl Run {
         let mut goes_on = self.recovers().await;
         let began = Moment::now();
         while goes_on {
-            if config.pace == Pace::Full {
-                sleep(CALM).await;
-            }
+            sleep(config.calm).await;
             self.play(schedule.next_episode()).await?;
             goes_on = self.recovers().await && {
                 let grants = self.log.read(|checker| checker.verdict().counts.grants);

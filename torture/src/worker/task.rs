@@ -72,10 +72,11 @@ impl Task {
                 orders.pace,
             );
             self.attempt(&plan).await?;
-            match pace {
-                Pace::Slow => sleep(Duration::from_millis(self.rng.u64(50..400))).await,
+            match (pace, name, cold_rest()) {
+                (Pace::Slow, ..) => sleep(Duration::from_millis(self.rng.u64(50..400))).await,
+                (Pace::Full, Name::Cold(_), Some(rest)) => sleep(rest).await,
                 // An attempt can fail without ever waiting.
-                Pace::Full => yield_now().await,
+                _ => yield_now().await,
             }
         }
     }
@@ -191,6 +192,13 @@ impl Task {
             twin.release(false).await;
         }
     }
+}
+
+/// The cold tasks of all workers rest together for one second in five. The hot locks then change
+/// hands as fast as they can, where otherwise each hand-off waits behind a batch of cold requests.
+fn cold_rest() -> Option<Duration> {
+    let micros = 1_000_000u64.checked_sub(Moment::now().0 % 5_000_000)?;
+    Some(Duration::from_micros(micros))
 }
 
 /// A guard, and what has been recorded of it.

@@ -84,6 +84,7 @@ fn config(store: Store, pace: Pace) -> Config {
     Config {
         store,
         pace,
+        calm: Duration::ZERO,
         seed: SEED,
         safeguards: true,
         flaw: None,
