@@ -60,6 +60,8 @@ pub enum Name {
     Hot(usize),
     /// One of many, for which two tasks seldom ask at once.
     Cold(usize),
+    /// In a run at full speed, one that every worker contends for at the slow pace.
+    Slow(usize),
     /// Asked for only once. It differs only in case from its twin, which has the other flag.
     Unused(AttemptId, bool),
 }
@@ -69,6 +71,7 @@ impl fmt::Display for Name {
         match self {
             Self::Hot(number) => write!(f, "hot-{number}"),
             Self::Cold(number) => write!(f, "cold-{number}"),
+            Self::Slow(number) => write!(f, "slow-{number}"),
             Self::Unused(id, false) => write!(f, "twin-{}-{}", id.worker, id.number),
             Self::Unused(id, true) => write!(f, "Twin-{}-{}", id.worker, id.number),
         }

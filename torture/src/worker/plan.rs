@@ -16,6 +16,10 @@ pub(crate) const LONG_LEASE_FACTOR: u32 = 4;
 /// How many tasks of a worker at full speed each look after a cold name.
 pub(super) const COLD_TASKS: usize = 96;
 
+/// How many names keep the slow pace in a run at full speed, so that its rarer twists come often on
+/// a slow machine too.
+pub(super) const SLOW_NAMES: usize = 6;
+
 pub(super) struct Plan {
     pub(super) names: Vec<Name>,
     pub(super) mode: Mode,
@@ -70,9 +74,15 @@ impl Plan {
     }
 
     /// The next attempt of the task that looks after `name`.
-    pub(super) fn draw(rng: &mut Rng, orders: &Orders, name: Name, limits: Limits) -> Self {
+    pub(super) fn draw(
+        rng: &mut Rng,
+        orders: &Orders,
+        name: Name,
+        pace: Pace,
+        limits: Limits,
+    ) -> Self {
         // Even at full speed some holds must last, or no fault would meet a renewal or an expiry.
-        match orders.pace == Pace::Slow || rng.u32(..300) == 0 {
+        match pace == Pace::Slow || rng.u32(..300) == 0 {
             true => Self::slow(rng, orders, name, limits),
             false => Self::quick(rng, orders, name),
         }
@@ -200,6 +210,7 @@ fn other_than(name: Name, rng: &mut Rng, orders: &Orders) -> Name {
     match name {
         Name::Hot(own) => Name::Hot(other(own, orders.hot_names)),
         Name::Cold(own) => Name::Cold(other(own, orders.workers * COLD_TASKS)),
+        Name::Slow(own) => Name::Slow(other(own, SLOW_NAMES)),
         Name::Unused(..) => unreachable!("no task looks after an unused name"),
     }
 }

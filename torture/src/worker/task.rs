@@ -12,7 +12,7 @@ use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::journal::{flush, record, record_with};
-use super::plan::{COLD_TASKS, Patience, Plan, Twist};
+use super::plan::{COLD_TASKS, Patience, Plan, SLOW_NAMES, Twist};
 use super::{Orders, witness};
 use crate::Pace;
 use crate::history::{AttemptId, Mode, Moment, Name, Step};
@@ -45,15 +45,19 @@ pub(super) async fn contend(client: Client, orders: Orders) -> Result<Infallible
         worker: worker.clone(),
         rng: rng.fork(),
     };
-    let mut names = Vec::from_iter((0..worker.orders.hot_names).map(Name::Hot));
-    let mut tasks = JoinSet::new();
-    if worker.orders.pace == Pace::Full {
-        names = names.repeat(2);
-        names.extend((0..COLD_TASKS).map(|n| Name::Cold(worker.orders.worker * COLD_TASKS + n)));
+    let (orders, mut tasks) = (&worker.orders, JoinSet::new());
+    let hot = (0..orders.hot_names).map(Name::Hot);
+    let (mut slow, mut quick) = (Vec::from_iter(hot), Vec::new());
+    if orders.pace == Pace::Full {
+        quick = slow.repeat(2);
+        quick.extend((0..COLD_TASKS).map(|n| Name::Cold(orders.worker * COLD_TASKS + n)));
+        slow = Vec::from_iter((0..SLOW_NAMES).map(Name::Slow));
         tasks.spawn(task().send_bursts());
     }
-    for name in names {
-        tasks.spawn(task().look_after(name));
+    for (names, pace) in [(slow, Pace::Slow), (quick, Pace::Full)] {
+        for name in names {
+            tasks.spawn(task().look_after(name, pace));
+        }
     }
     tasks.join_next().await.expect("there are tasks")?
 }
@@ -64,13 +68,10 @@ struct Task {
 }
 
 impl Task {
-    async fn look_after(mut self, name: Name) -> Result<Infallible> {
+    async fn look_after(mut self, name: Name, pace: Pace) -> Result<Infallible> {
         loop {
             let Worker { client, orders, .. } = &*self.worker;
-            let (plan, pace) = (
-                Plan::draw(&mut self.rng, orders, name, client.limits()),
-                orders.pace,
-            );
+            let plan = Plan::draw(&mut self.rng, orders, name, pace, client.limits());
             self.attempt(&plan).await?;
             match (pace, name, cold_rest()) {
                 (Pace::Slow, ..) => sleep(Duration::from_millis(self.rng.u64(50..400))).await,

@@ -22,6 +22,7 @@ fn note(claim: &Claim, step: impl FnOnce(Name) -> Step) -> Option<()> {
     let name = match claim.name().split_once('-')? {
         ("hot", number) => Name::Hot(number.parse().ok()?),
         ("cold", number) => Name::Cold(number.parse().ok()?),
+        ("slow", number) => Name::Slow(number.parse().ok()?),
         _ => return None,
     };
     record(AttemptId { worker, number }, step(name));

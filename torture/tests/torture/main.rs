@@ -89,7 +89,9 @@ fn config(store: Store, pace: Pace) -> Config {
         safeguards: true,
         flaw: None,
         skips_both: false,
-        program: env!("CARGO_BIN_EXE_distlock-torture").into(),
+        program: std::env::var_os("CARGO_BIN_EXE_distlock-torture")
+            .expect("cargo runs this test")
+            .into(),
     }
 }
 
