@@ -11,12 +11,15 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::telemetry::{self, Shed};
-use super::timing::{Backoff, jittered};
+use super::timing::{Backoff, MIN_TRY_TIMEOUT, jittered};
 use crate::Error;
 
 /// How many requests of one class may be in flight. It fills any store's batches, and is few enough
 /// that each is answered soon.
 pub(super) const WINDOW: usize = 256;
+
+/// The window for new claims shrinks no further than this.
+const LEAST_WINDOW: usize = 8;
 
 /// The least time after which a full window counts as stuck, as on one dead server of a cluster.
 const MIN_STUCK_TIME: Duration = Duration::from_millis(100);
@@ -50,6 +53,9 @@ struct State {
     /// See [`Limits::sharded`](crate::Limits::sharded).
     sharded: bool,
     windows: [Window; CLASSES],
+    /// By how much timeouts have shrunk the window for new claims. A store that needs longer than
+    /// a try for a full window would spend all its time on requests that nobody waits for any more.
+    shrunk_by: usize,
     admitted: u64,
     last_answer: Option<Instant>,
     /// Why the store is taken to be down. Any answer ends that.
@@ -178,16 +184,27 @@ impl State {
         };
         if self.outage.is_some() && waits_out_outage {
             window.take_probe(now)?;
-        } else if window.in_flight.len() >= WINDOW {
+        } else if class == Class::NewClaim && window.in_flight.len() >= WINDOW - self.shrunk_by {
             // More new claims on a silent link would only be more to release afterwards.
-            if class == Class::NewClaim {
-                return Err(AskAgain::OnChange);
-            }
+            return Err(AskAgain::OnChange);
+        } else if window.in_flight.len() >= WINDOW {
             window.forget_stuck_requests(now)?;
         }
         self.admitted += 1;
         window.in_flight.push_back((self.admitted, now));
         Ok(self.admitted)
+    }
+
+    /// Quick answers double the window with each round trip. Slow ones add about one to it.
+    fn grow_window(&mut self, number: u64, round_trip: Duration) {
+        let size = (WINDOW - self.shrunk_by) as u64;
+        if round_trip < MIN_TRY_TIMEOUT / 4 || number.is_multiple_of(size) {
+            self.shrunk_by = self.shrunk_by.saturating_sub(1);
+        }
+    }
+
+    fn halve_window(&mut self) {
+        self.shrunk_by = WINDOW - ((WINDOW - self.shrunk_by) / 2).max(LEAST_WINDOW);
     }
 }
 
@@ -245,6 +262,9 @@ impl Permit {
                     .iter_mut()
                     .for_each(|window| window.next_probe = None);
             }
+            if self.class == Class::NewClaim {
+                state.grow_window(self.number, now - self.sent);
+            }
             let window = state.window(self.class);
             window.round_trip = now - self.sent;
             // Earlier requests that it has overtaken are stuck, and say nothing of the store's load.
@@ -259,6 +279,10 @@ impl Permit {
     pub(super) fn note_failure(&self, cause: &Error) -> bool {
         let (mut cause, mut is_outage) = (Some(cause.clone()), false);
         self.admission.update(|state| {
+            // One silent shard says nothing of the load on the others.
+            if !state.sharded && self.sent.elapsed() >= MIN_TRY_TIMEOUT {
+                state.halve_window();
+            }
             is_outage = state.last_answer <= Some(self.sent);
             if is_outage {
                 std::mem::swap(&mut state.outage, &mut cause);

@@ -395,6 +395,30 @@ async fn a_flood_of_new_claims_is_served_at_the_full_rate() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_store_too_slow_for_a_full_window_goes_on_granting() {
+    let (client, store) = slow_client();
+    // 250 requests a second, so a full window takes twice as long as a try may.
+    store.link.carrier().micros_per_request.store(4000, SeqCst);
+    let grants = Arc::new(AtomicUsize::new(0));
+    let mut crowd = JoinSet::<()>::new();
+    for number in 0..1000 {
+        let (client, grants) = (client.clone(), grants.clone());
+        crowd.spawn(async move {
+            loop {
+                let lock = client.lock(number.to_string()).lease(2 * SECOND);
+                if lock.wait(SECOND).acquire().await.is_ok() {
+                    grants.fetch_add(1, SeqCst);
+                }
+            }
+        });
+    }
+    sleep(30 * SECOND).await;
+    // With a request each way, the store has time for 3,750.
+    let grants = grants.load(SeqCst);
+    assert!(grants >= 1500, "{grants} were granted");
+}
+
 #[test]
 fn an_exit_waits_for_as_long_as_releases_are_answered() {
     let (client, store) = slow_client();
