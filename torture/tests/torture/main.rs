@@ -1,4 +1,4 @@
-//! The checker on made-up histories, then short runs on real set-ups, then on broken stores.
+//! The checker on made-up histories, then short runs on real set-ups and on broken stores.
 
 mod checker;
 
@@ -33,8 +33,7 @@ const SEED: u64 = 1;
 /// to answer than a lease lasts.
 const RUNS_AT_ONCE: usize = 4;
 
-/// A run at full speed takes all the CPU. So the one that must keep its promises runs alone, and
-/// thereby also keeps those on broken stores, which come after it, away from the servers.
+/// A run at full speed takes all the CPU, so it runs alone.
 static MACHINE: RwLock<()> = RwLock::new(());
 
 fn main() -> ExitCode {
@@ -55,22 +54,22 @@ fn main() -> ExitCode {
             Some(Breach::Overlap),
         )
     }));
-    trials.push(trial("full_speed::sqlite".into(), || {
-        let _alone = MACHINE.write();
-        keeps_its_promises(&config(Store::Sqlite, Pace::Full), Duration::ZERO)
-    }));
     for &flaw in Flaw::ALL {
         trials.push(trial(format!("catches::{flaw}"), move || {
             let _shared = MACHINE.read();
             is_caught(
                 Config {
                     flaw: Some(flaw),
-                    ..config(Store::Sqlite, Pace::Full)
+                    ..config(Store::Sqlite, Pace::Slow)
                 },
                 sign_of(flaw),
             )
         }));
     }
+    trials.push(trial("full_speed::sqlite".into(), || {
+        let _alone = MACHINE.write();
+        keeps_its_promises(&config(Store::Sqlite, Pace::Full), Duration::ZERO)
+    }));
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(RUNS_AT_ONCE);
     libtest_mimic::run(&arguments, trials).exit_code()
