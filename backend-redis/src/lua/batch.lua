@@ -10,7 +10,7 @@ local function serve(lock, helper, verb, ...)
     return answer
   end
   verbs = verbs or define_verbs()
-  return verbs[verb](lock, helper, sole, ...)
+  return verbs[verb](lock, helper, sole, verb, ...)
 end
 
 local answers, at = {}, 4

@@ -1,39 +1,36 @@
 -- The helper key of a lock that has had several claims: a sorted set with equal scores, which is
--- ordered by text and serves as four indexes. Each entry is `<index><key> <deadline> <state> <record>`.
+-- ordered by text and serves as five indexes. Each entry is `<index> <deadline> <state> <record>`:
+--
+--   i<id>, d<deadline>   every claim
+--   h<deadline>          holders
+--   w<token>             waiters
+--   r                    holders that were released, and linger for their minimum hold
+--
+-- The state is `holds`, `lingers`, or for a waiter the listener that can wake it. Tokens and
+-- deadlines stay text where they can, because turning a number into text is slow.
 
-local BY_ID, BY_DEADLINE, WAITERS, HOLDERS, RELEASED = 'i', 'd', 'w', 'h', 'r'
+local NEWER_LAYOUT = 'LAYOUT this lock is stored in a layout newer than version 1; upgrade distlock'
+local OTHER_DATA = 'NOTALOCK the hash has fields of another program'
 
--- A claim's state is one of these, or, while it waits, the listener that can wake it.
-local HOLDS, LINGERS = 'holds', 'lingers'
-
-local function waits(claim)
-  return claim.state ~= HOLDS and claim.state ~= LINGERS
-end
-
-local function refuse_layout()
-  error('LAYOUT this lock is stored in a layout newer than version 1; upgrade distlock', 0)
-end
-
-local function refuse_other_data()
-  error('NOTALOCK the hash has fields of another program', 0)
-end
-
-local function new_claim(record, state, deadline)
-  local id, token, mode, label_at = string.match(record, '^1 ([^ ]+) (%d+) (%-?%d+) ()')
+local function decode(entry)
+  if not entry then
+    return nil
+  end
+  local deadline, state, record_at, id, token, mode, label_at =
+    string.match(entry, '^[^ ]+ (%d+) ([^ ]+) ()1 ([^ ]+) (%d+) (%-?%d+) ()')
   if not id then
-    refuse_layout()
+    error(NEWER_LAYOUT, 0)
   end
   return {
-    record = record, state = state, deadline = deadline,
-    id = id, token = tonumber(token), mode = tonumber(mode), label_at = label_at,
+    deadline = deadline, state = state, record = string.sub(entry, record_at),
+    id = id, token = token, mode = mode, label_at = label_at - record_at + 1,
+    waits = state ~= 'holds' and state ~= 'lingers',
   }
 end
 
-local function decode(entry)
-  if entry then
-    local deadline, state, record_at = string.match(entry, '^[^ ]+ (%d+) ([^ ]+) ()')
-    return new_claim(record_at and string.sub(entry, record_at) or '', state, tonumber(deadline))
-  end
+-- The claim of a helper key that is one record.
+local function decode_sole(helper, record)
+  return decode(format('s %015.0f holds ', call('PEXPIRETIME', helper)) .. record)
 end
 
 -- The deadline or the token by which an entry is sorted. It is much cheaper than `decode`.
@@ -41,47 +38,36 @@ local function key_of(entry)
   return entry and tonumber(string.match(entry, '%d+'))
 end
 
--- The entries of one claim, in the order BY_ID, BY_DEADLINE, WAITERS or HOLDERS, then RELEASED.
-local function entries(claim)
-  local deadline = format('%015.0f', claim.deadline)
-  local rest = ' ' .. deadline .. ' ' .. claim.state .. ' ' .. claim.record
-  local place = waits(claim) and format('%s%019.0f', WAITERS, claim.token) or HOLDERS .. deadline
-  return BY_ID .. claim.id .. rest, BY_DEADLINE .. deadline .. rest, place .. rest,
-    claim.state == LINGERS and RELEASED .. rest or nil
-end
-
-local function index(helper, claim)
-  local by_id, by_deadline, place, released = entries(claim)
-  call('ZADD', helper, '0', by_id, '0', by_deadline, '0', place)
-  if released then
-    call('ZADD', helper, '0', released)
+-- Adds or removes the entries of one claim.
+local function index(helper, claim, is_added)
+  local rest = ' ' .. claim.deadline .. ' ' .. claim.state .. ' ' .. claim.record
+  local by_id, by_deadline = 'i' .. claim.id .. rest, 'd' .. claim.deadline .. rest
+  local place = claim.waits and 'w' .. string.rep('0', 19 - #claim.token) .. claim.token .. rest
+    or 'h' .. claim.deadline .. rest
+  local released = claim.state == 'lingers' and 'r' .. rest
+  if not is_added then
+    call('ZREM', helper, by_id, by_deadline, place, released or place)
+  elseif released then
+    call('ZADD', helper, '0', by_id, '0', by_deadline, '0', place, '0', released)
+  else
+    call('ZADD', helper, '0', by_id, '0', by_deadline, '0', place)
   end
 end
 
-local function unindex(helper, claim)
-  local by_id, by_deadline, place, released = entries(claim)
-  call('ZREM', helper, by_id, by_deadline, place, released or place)
-end
-
-local function range(helper, prefix, count, offset)
-  local from, to = '[' .. prefix, '(' .. prefix .. '~'
-  return call('ZRANGE', helper, from, to, 'BYLEX', 'LIMIT', offset or '0', count)
-end
-
-local function first(helper, prefix)
-  return range(helper, prefix, '1')[1]
+local function nth(helper, prefix, offset)
+  return call('ZRANGE', helper, '[' .. prefix, '(' .. prefix .. '~', 'BYLEX', 'LIMIT', offset, '1')[1]
 end
 
 local function last(helper, prefix)
-  local from, to = '(' .. prefix .. '~', '[' .. prefix
-  return call('ZRANGE', helper, from, to, 'BYLEX', 'REV', 'LIMIT', '0', '1')[1]
+  return call('ZRANGE', helper, '(' .. prefix .. '~', '[' .. prefix, 'BYLEX', 'REV', 'LIMIT', '0', '1')[1]
 end
 
--- The entry that expires first, or nothing if the lock has no helper key.
+-- The claim that expires first, or nothing if the lock has no helper key.
 local function earliest_indexed(helper)
-  local kind = call('TYPE', helper).ok
+  local entry = redis.pcall('ZRANGE', helper, '[d', '(d~', 'BYLEX', 'LIMIT', '0', '1')[1]
+  local kind = not entry and call('TYPE', helper).ok
   if kind ~= 'none' then
-    local entry = kind == 'zset' and first(helper, BY_DEADLINE)
-    return entry and string.find(entry, '^d%d+ %d+ [^ ]+ 1 ') and entry or refuse_layout()
+    -- If the read failed for another reason than the key's type, it now fails aloud.
+    return decode(entry or kind == 'zset' and nth(helper, 'd', '0') or error(NEWER_LAYOUT, 0))
   end
 end

@@ -4,13 +4,13 @@
 function verbs.inspect(lock, helper, sole)
   local claims = {}
   if sole then
-    claims[1] = new_claim(sole, HOLDS, call('PEXPIRETIME', helper))
+    claims[1] = decode_sole(helper, sole)
   elseif earliest_indexed(helper) then
-    for i, entry in ipairs(range(helper, BY_ID, '-1')) do
+    for i, entry in ipairs(call('ZRANGE', helper, '[i', '(i~', 'BYLEX')) do
       claims[i] = decode(entry)
     end
-  elseif never_expires(lock) then
-    refuse_other_data()
+  elseif call('PEXPIRETIME', lock) == -1 then
+    error(OTHER_DATA, 0)
   end
 
   local hold_counts, fields = {}, call('HGETALL', lock)
@@ -20,15 +20,16 @@ function verbs.inspect(lock, helper, sole)
 
   local rows = {}
   for _, claim in ipairs(claims) do
-    local hold_count = waits(claim) and 1 or hold_counts[claim.id]
+    local hold_count = claim.waits and 1 or hold_counts[claim.id]
     hold_counts[claim.id] = nil
-    if hold_count and claim.deadline >= now then
-      local age, label = (now_micros() - claim.token) / 1000, string.sub(claim.record, claim.label_at)
-      rows[#rows + 1] = { claim.id, claim.mode, hold_count, claim.deadline - now, claim.token, age, label }
+    local token, time_left = tonumber(claim.token), claim.deadline - now
+    if hold_count and time_left >= 0 then
+      local age, label = (now_micros() - token) / 1000, string.sub(claim.record, claim.label_at)
+      rows[#rows + 1] = { claim.id, tonumber(claim.mode), hold_count, time_left, token, age, label }
     end
   end
   for id, hold_count in pairs(hold_counts) do
-    rows[#rows + 1] = { id, EXCLUSIVE, hold_count, call('PEXPIRETIME', lock) - now, false, false, false }
+    rows[#rows + 1] = { id, tonumber(EXCLUSIVE), hold_count, call('PEXPIRETIME', lock) - now, false, false, false }
   end
   return rows
 end
