@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use distlock_core::backend::{
     Batcher, Carrier, Dialer, ManagedConnection, Priority, Waiters, Wakeup, async_trait,
@@ -17,9 +18,20 @@ use crate::error::{from_driver, no_longer_primary};
 use crate::options::Options;
 use crate::script::{self, Eval, Request, Verb};
 
-/// With two batches under way, the server works on one while the client prepares the other.
-const LANES: usize = 2;
-const MAX_BATCH: usize = 128;
+/// With several small batches under way, the client, the network and the server work at once.
+const LANES: usize = 4;
+const MAX_BATCH: usize = 64;
+
+/// `WAIT` blocks its connection, so batches that end with it take turns, and should be few.
+const REPLICATED_LANES: usize = 2;
+const MAX_REPLICATED_BATCH: usize = 128;
+
+/// The reads of watches cost a server at most eight round trips a second.
+const WATCH_INTERVAL: Duration = Duration::from_millis(125);
+const MAX_WATCH_BATCH: usize = 4096;
+
+/// Other clients wait while a script runs.
+const MAX_REQUESTS_PER_CALL: usize = 128;
 
 /// Below the least time that the client gives a request, so that slow replicas are not taken for
 /// a dead connection.
@@ -29,7 +41,11 @@ const REPLICA_WAIT_MILLIS: u32 = 300;
 const DEMOTED: [&str; 3] = ["READONLY", "LOADING", "MASTERDOWN"];
 
 /// A managed connection to one server, and the requests that wait for it.
-pub(crate) struct BatchedConnection(Batcher<ScriptCarrier>);
+pub(crate) struct BatchedConnection {
+    server: Arc<Server>,
+    requests: Batcher<ScriptCarrier>,
+    watches: Batcher<ScriptCarrier>,
+}
 
 /// The script's answer to one request.
 pub(crate) struct Reply {
@@ -42,6 +58,11 @@ pub(crate) struct Reply {
 }
 
 struct ScriptCarrier {
+    server: Arc<Server>,
+    interval: Option<Duration>,
+}
+
+struct Server {
     managed: ManagedConnection<RedisDialer>,
     min_replicas: u16,
     is_closed: AtomicBool,
@@ -56,16 +77,28 @@ impl BatchedConnection {
             listener_id: Uuid::new_v4().simple().to_string(),
             waiters: Waiters::default(),
         };
-        let carrier = ScriptCarrier {
+        let server = Arc::new(Server {
             managed: ManagedConnection::new(dialer, login),
             min_replicas,
             is_closed: AtomicBool::new(false),
+        });
+        let carrier = |interval| ScriptCarrier {
+            server: server.clone(),
+            interval,
         };
-        Self(Batcher::new(carrier, LANES, MAX_BATCH))
+        let (lanes, max_batch) = match min_replicas {
+            0 => (LANES, MAX_BATCH),
+            _ => (REPLICATED_LANES, MAX_REPLICATED_BATCH),
+        };
+        Self {
+            requests: Batcher::new(carrier(None), lanes, max_batch),
+            watches: Batcher::new(carrier(Some(WATCH_INTERVAL)), 1, MAX_WATCH_BATCH),
+            server,
+        }
     }
 
     pub(crate) fn managed(&self) -> &ManagedConnection<RedisDialer> {
-        &self.0.carrier().managed
+        &self.server.managed
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -77,7 +110,11 @@ impl BatchedConnection {
             Verb::Acquire(claim) if claim.queues() => Some(self.waiters().register(claim)),
             _ => None,
         };
-        let reply = self.0.submit(request).await?;
+        let batcher = match request.verb {
+            Verb::Watch => &self.watches,
+            _ => &self.requests,
+        };
+        let reply = batcher.submit(request).await?;
         let reply = reply.map_err(|error| error.with_server(self.managed().dialer().server()))?;
         Ok(Reply { wakeup, ..reply })
     }
@@ -97,7 +134,7 @@ impl BatchedConnection {
     /// For a server that is no longer a primary. It may not know that itself, and would go on
     /// granting, so the requests that still wait fail and do not dial it again.
     pub(crate) fn close(&self) {
-        self.0.carrier().is_closed.store(true, Ordering::Release);
+        self.server.is_closed.store(true, Ordering::Release);
         self.managed().disconnect();
         self.waiters().wake_all();
     }
@@ -113,24 +150,28 @@ impl Carrier for ScriptCarrier {
     type Reply = Result<Reply>;
 
     async fn carry(&self, batch: Vec<Request>) -> Result<Vec<Result<Reply>>> {
-        if self.is_closed.load(Ordering::Acquire) {
-            let server = self.managed.dialer().server();
-            return Err(no_longer_primary().with_server(server));
+        let server = &self.server;
+        if server.is_closed.load(Ordering::Acquire) {
+            return Err(no_longer_primary().with_server(server.managed.dialer().server()));
         }
-        let run = |connection| self.run(connection, &batch);
-        self.managed.exchange(run).await
+        let run = |connection| server.run(connection, &batch);
+        server.managed.exchange(run).await
     }
 
     fn priority(&self, request: &Request) -> Priority {
         match request.verb {
             Verb::Renew(_) => Priority::Renewal,
             Verb::Release { .. } | Verb::Evict(_) => Priority::Release,
-            Verb::Acquire(_) | Verb::Inspect => Priority::Other,
+            Verb::Acquire(_) | Verb::Inspect | Verb::Watch => Priority::Other,
         }
+    }
+
+    fn interval(&self) -> Option<Duration> {
+        self.interval
     }
 }
 
-impl ScriptCarrier {
+impl Server {
     /// Sends again only calls that the server has refused to start.
     async fn run(
         &self,
@@ -187,7 +228,9 @@ impl ScriptCarrier {
     /// The positions of the requests that can share a call: on a cluster, those of one slot.
     fn group(&self, batch: &[Request]) -> Vec<Vec<usize>> {
         if !self.managed.dialer().options.is_cluster() {
-            return vec![(0..batch.len()).collect()];
+            let starts = (0..batch.len()).step_by(MAX_REQUESTS_PER_CALL);
+            let call = |start| (start..batch.len()).take(MAX_REQUESTS_PER_CALL).collect();
+            return starts.map(call).collect();
         }
         let mut by_slot = BTreeMap::<_, Vec<_>>::new();
         for (at, request) in batch.iter().enumerate() {
@@ -197,7 +240,8 @@ impl ScriptCarrier {
                 .or_default()
                 .push(at);
         }
-        by_slot.into_values().collect()
+        let calls = (by_slot.values()).flat_map(|all| all.chunks(MAX_REQUESTS_PER_CALL));
+        calls.map(<[_]>::to_vec).collect()
     }
 
     /// The answer to each call, and whether enough replicas have followed.

@@ -46,6 +46,8 @@ pub(crate) enum Verb {
     /// A release by the text of an id, which may be Redisson's.
     Evict(String),
     Inspect,
+    /// The same read for a watch, which can wait for others.
+    Watch,
 }
 
 /// How a call names the script.
@@ -116,7 +118,7 @@ impl Verb {
                 call.arg(millis(*keep_for));
             }
             Self::Evict(id) => _ = call.arg("release").arg(id).arg(0),
-            Self::Inspect => _ = call.arg("inspect"),
+            Self::Inspect | Self::Watch => _ = call.arg("inspect"),
         }
     }
 }

@@ -10,6 +10,7 @@ use distlock_core::backend::{
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result, Token};
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 use redis::{FromRedisValue, Value, cmd};
 use tokio::runtime::Handle;
 
@@ -83,6 +84,11 @@ impl RedisStore {
             reply = Box::pin(importer.send(request(true))).await;
         }
         self.servers.note_outage(reply)
+    }
+
+    async fn read(&self, name: &Name, verb: Verb) -> Result<LockStatus> {
+        let reply = self.send(name, verb, Traffic::Other).await?;
+        Ok(inspect::status(name.clone(), reply.parse()?))
     }
 
     async fn remove(&self, name: &Name, verb: Verb) -> Result<Released> {
@@ -193,8 +199,11 @@ impl DistLock for RedisStore {
     }
 
     async fn inspect(&self, name: &Name) -> Result<LockStatus> {
-        let reply = self.send(name, Verb::Inspect, Traffic::Other).await?;
-        Ok(inspect::status(name.clone(), reply.parse()?))
+        self.read(name, Verb::Inspect).await
+    }
+
+    async fn inspect_many(&self, names: &[Name]) -> Result<Vec<Result<LockStatus>>> {
+        Ok(join_all(names.iter().map(|name| self.read(name, Verb::Watch))).await)
     }
 
     async fn list(&self, prefix: &str, cursor: Option<&str>) -> Result<Page> {

@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Backlog, Priority};
 use crate::{Error, Result};
@@ -25,6 +27,12 @@ pub trait Carrier: Send + Sync + 'static {
     /// Which requests leave first when more wait than fit in a batch. By default, the oldest.
     fn priority(&self, _request: &Self::Request) -> Priority {
         Priority::Other
+    }
+
+    /// The least time from one batch of a lane to its next. It bounds the round trips of requests
+    /// that can wait, however they trickle in. By default there is none.
+    fn interval(&self) -> Option<Duration> {
+        None
     }
 }
 
@@ -148,6 +156,7 @@ struct Lane<C: Carrier> {
 impl<C: Carrier> Lane<C> {
     async fn run(mut self) {
         while let Some((batch, callers)) = self.next_batch() {
+            let next_at = (self.shared.carrier.interval()).map(|it| Instant::now() + it);
             let outcome = self.shared.carrier.carry(batch).await;
             if callers.len() == 1 {
                 self.promise_to_return();
@@ -161,8 +170,11 @@ impl<C: Carrier> Lane<C> {
                     .into_iter()
                     .for_each(|caller| _ = caller.send(Err(error.clone()))),
             }
-            // Callers that come straight back can then share the next batch.
-            tokio::task::yield_now().await;
+            match next_at {
+                Some(time) => sleep_until(time).await,
+                // Callers that come straight back can then share the next batch.
+                None => tokio::task::yield_now().await,
+            }
         }
     }
 

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::admission::{Class, no_answer};
 use super::shared::Shared;
+use super::timing::MIN_TRY_TIMEOUT;
 use crate::backend::Claim;
 use crate::{ClaimStatus, ErrorKind, LockStatus, Name, Result, Token};
 
@@ -138,14 +139,28 @@ impl Batch {
                 .inspect_err(|error| *last_error.lock() = Some(error.clone()))
         };
         let until = Instant::now() + shared.timeout;
-        let mut sending =
-            pin!(requests.send(Class::Watch, Claim::MAX_WAITING_LEASE, until, request));
+        let mut sending = pin!(async {
+            // Where each name is a read, the window of requests would cut one poll into many
+            // round trips. So it applies only to the names that are in trouble.
+            if requests.store.limits().sharded
+                && !self.failed_last_time()
+                && let Ok(Ok(states)) = timeout(MIN_TRY_TIMEOUT, request(Instant::now())).await
+            {
+                return Ok(states);
+            }
+            let answer = requests.send(Class::Watch, Claim::MAX_WAITING_LEASE, until, request);
+            Ok(answer.await?.value)
+        });
         if let Ok(answer) = timeout(OUTAGE_AFTER, &mut sending).await {
-            return Ok(answer?.value);
+            return answer;
         }
         let cause = last_error.lock().take().unwrap_or_else(no_answer);
         self.publish(std::iter::repeat(Err(cause)));
-        Ok(sending.await?.value)
+        sending.await
+    }
+
+    fn failed_last_time(&self) -> bool {
+        (self.subscribers.iter().flatten()).any(|it| matches!(*it.borrow(), Some(Err(_))))
     }
 
     fn publish(&self, states: impl IntoIterator<Item = Result<LockStatus>>) {
