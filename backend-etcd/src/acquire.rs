@@ -12,14 +12,12 @@ use crate::connection::Connection;
 use crate::error::bad_reply;
 use crate::layout::{Entry, Snapshot};
 use crate::lease::{Lease, Leases, Lifetime};
-use crate::queue::{KnownClaim, KnownQueue};
+use crate::queue::{FAR, KnownClaim, KnownQueue};
 use crate::txn::ClaimKey;
 use crate::wake::{Subscription, WatchedLocks, deletion_of};
 
-/// A waiter behind this many exclusive claims watches only the one that is [`NEAR`] ahead of it.
-/// If all watched the whole lock, each release would wake every process in the queue.
-const FAR: usize = 32;
-/// Far enough ahead that the waiter watches the whole lock before it reaches the front.
+/// A waiter that is [`FAR`] back watches only the exclusive claim this far ahead of it. If all
+/// watched the whole lock, each release would wake every process in the queue.
 const NEAR: usize = 8;
 
 /// One call of `acquire`.

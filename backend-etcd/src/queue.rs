@@ -3,7 +3,7 @@
 //! Claims join only at the back, so those ahead of a waiter can only become fewer. One snapshot and
 //! the deletions since then therefore say when a waiter holds, with no further request.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use distlock_core::backend::{ClaimId, Wake, holders};
 use distlock_core::{Mode, Token};
@@ -18,6 +18,9 @@ const MAX_BLOCKERS: usize = 8;
 
 /// Deletions are kept until the next snapshot. With more than this, the next acquire reads one.
 const MAX_DELETIONS: usize = 4096;
+
+/// A waiter is far back if this many exclusive claims are ahead of it.
+pub(crate) const FAR: usize = 32;
 
 /// A claim in the queue.
 #[derive(Clone, Debug)]
@@ -126,6 +129,16 @@ impl KnownQueue {
         }
         let mut conflicting = ahead.filter(|known| known.mode != mode);
         conflicting.next().map(|known| vec![known.clone()])
+    }
+
+    /// The exclusive claim that is [`FAR`] ahead of all these waiters, if so many more must leave
+    /// before it that hearing of each would cost more than reading the queue again.
+    pub(crate) fn far_ahead_of(&self, waiters: &HashSet<ClaimId>) -> Option<&KnownClaim> {
+        let is_waiter = |known: &KnownClaim| known.id.is_some_and(|id| waiters.contains(&id));
+        let ahead = self.claims.range(..self.claims.iter().position(is_waiter)?);
+        let mut exclusive = ahead.rev().filter(|known| known.mode == Mode::Exclusive);
+        let far_ahead = exclusive.nth(FAR - 1)?;
+        (exclusive.count() >= (self.claims.len() / 4).max(2 * FAR)).then_some(far_ahead)
     }
 
     fn find(&self, token: i64) -> Result<usize, usize> {

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use crate::connection::Connection;
 use crate::layout::{Entry, Snapshot};
-use crate::queue::{KnownClaim, KnownQueue};
+use crate::queue::{FAR, KnownClaim, KnownQueue};
 use crate::watch::{LINGER, Watch, Watcher};
 
 /// The locks that one client waits for. Clones share them.
@@ -24,6 +24,8 @@ use crate::watch::{LINGER, Watch, Watcher};
 pub(crate) struct WatchedLocks(Arc<Mutex<HashMap<Name, WatchedLock>>>);
 
 /// Lives while it has a [`Subscription`] or a [`LockWatcher`].
+///
+/// While all its waiters are far back, the watch is paused: a [`PauseWatcher`] takes its place.
 #[derive(Default)]
 struct WatchedLock {
     queue: KnownQueue,
@@ -31,6 +33,10 @@ struct WatchedLock {
     subscriptions: usize,
     idle_since: Option<Instant>,
     watch: Option<Confirmation>,
+    /// The last revision that the watch reported, if it is paused.
+    paused_at: Option<i64>,
+    /// The deletions since a waiter was added, or since a pause was last considered.
+    quiet_deletions: usize,
 }
 
 /// Gives the revision after which a watch reports every deletion.
@@ -41,6 +47,26 @@ impl WatchedLock {
     fn is_up_to_date(&self) -> bool {
         let confirmed = self.watch.as_ref().and_then(Shared::peek);
         matches!(confirmed, Some(&Ok(since)) if since <= self.queue.read_at())
+    }
+
+    /// Pauses the watch if it is not needed before some claim has gone, and returns that claim's key.
+    fn pause(&mut self, revision: i64) -> Option<Vec<u8>> {
+        // A new waiter would only start the watch again, so wait until none has come for a while.
+        if self.quiet_deletions < FAR || !self.is_up_to_date() {
+            return None;
+        }
+        self.quiet_deletions = 0;
+        let waiters = self.waiters.claims().iter().map(Claim::id).collect();
+        let key = self.queue.far_ahead_of(&waiters)?.key.clone();
+        (self.watch, self.paused_at) = (None, Some(revision));
+        Some(key)
+    }
+
+    /// For when deletions may have been missed.
+    fn start_over(&mut self) {
+        (self.watch, self.paused_at) = (None, None);
+        self.queue = KnownQueue::default();
+        self.waiters.wake_all();
     }
 
     fn wake_holders(&self) {
@@ -115,6 +141,7 @@ impl Subscription {
         let wakeup = self.with(|lock| {
             let wakeup = lock.waiters.register(claim);
             let token = stored.token;
+            lock.quiet_deletions = 0;
             lock.queue.add(stored);
             if !lock.is_up_to_date() || !lock.queue.has(token) {
                 lock.waiters.wake(claim.id(), Wake::Recheck);
@@ -145,6 +172,9 @@ impl Subscription {
     fn watch(&self, connection: &Connection, prefix: &[u8]) -> Confirmation {
         let mut confirm = None;
         let confirmation = self.with(|lock| {
+            if lock.paused_at.is_some() {
+                lock.start_over();
+            }
             let watch = lock.watch.get_or_insert_with(|| {
                 let (sender, receiver) = oneshot::channel();
                 confirm = Some(sender);
@@ -156,6 +186,7 @@ impl Subscription {
             let watcher = LockWatcher {
                 locks: self.locks.clone(),
                 name: self.name.clone(),
+                is_replaced: false,
             };
             connection.watches.add(Watch::new(prefix, watcher, confirm));
         }
@@ -194,19 +225,30 @@ impl Future for SubscribedWakeup {
 struct LockWatcher {
     locks: WatchedLocks,
     name: Name,
+    is_replaced: bool,
 }
 
 impl Watcher for LockWatcher {
     /// Takes in a whole response at once: a waiter may have been deleted along with its holder.
-    fn deleted(&mut self, events: &[Event]) {
-        self.locks.update(&self.name, |lock| {
+    fn deleted(&mut self, events: &[Event]) -> Option<Watch> {
+        let revision = events.last()?.kv()?.mod_revision();
+        let far_ahead = self.locks.update(&self.name, |lock| {
             for stored in events.iter().filter_map(Event::kv) {
                 if let Some(gone) = lock.queue.delete(stored.key(), stored.mod_revision()) {
                     lock.waiters.wake(gone, Wake::Recheck);
                 }
             }
             lock.wake_holders();
-        });
+            lock.quiet_deletions += events.len();
+            lock.pause(revision)
+        })??;
+        self.is_replaced = true;
+        let watcher = PauseWatcher {
+            locks: self.locks.clone(),
+            name: self.name.clone(),
+            paused_at: revision,
+        };
+        Some(Watch::after(revision, &far_ahead, watcher))
     }
 
     fn is_idle(&self) -> bool {
@@ -219,11 +261,49 @@ impl Watcher for LockWatcher {
 
 impl Drop for LockWatcher {
     fn drop(&mut self) {
-        self.locks.update(&self.name, |lock| {
-            lock.watch = None;
-            lock.queue = KnownQueue::default();
+        if !self.is_replaced {
+            self.locks.update(&self.name, WatchedLock::start_over);
+        }
+    }
+}
+
+/// Watches one claim far ahead of a lock's waiters, and sends them back to the store when it goes.
+struct PauseWatcher {
+    locks: WatchedLocks,
+    name: Name,
+    paused_at: i64,
+}
+
+impl PauseWatcher {
+    /// `None` if the pause has ended.
+    fn during_pause<T>(&self, change: impl FnOnce(&mut WatchedLock) -> T) -> Option<T> {
+        let is_paused = |lock: &WatchedLock| lock.paused_at == Some(self.paused_at);
+        (self.locks).update(&self.name, |lock| is_paused(lock).then(|| change(lock)))?
+    }
+}
+
+impl Watcher for PauseWatcher {
+    /// The known queue is kept, so that the waiters share one read once the lock is watched again.
+    fn deleted(&mut self, _: &[Event]) -> Option<Watch> {
+        self.during_pause(|lock| {
+            lock.paused_at = None;
             lock.waiters.wake_all();
         });
+        None
+    }
+
+    fn is_idle(&self) -> bool {
+        self.during_pause(|_| ()).is_none()
+    }
+
+    fn is_far_back(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for PauseWatcher {
+    fn drop(&mut self) {
+        self.during_pause(WatchedLock::start_over);
     }
 }
 
@@ -247,8 +327,9 @@ pub(crate) async fn deletion_of(
 struct ClaimWatcher(Option<oneshot::Sender<()>>);
 
 impl Watcher for ClaimWatcher {
-    fn deleted(&mut self, _: &[Event]) {
+    fn deleted(&mut self, _: &[Event]) -> Option<Watch> {
         self.0 = None;
+        None
     }
 
     fn is_idle(&self) -> bool {

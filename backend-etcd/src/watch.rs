@@ -33,7 +33,8 @@ const MAX_SILENT_CHECKS: u32 = 4;
 
 /// Is told of the deletions of some keys. It is dropped if it may have missed one.
 pub(crate) trait Watcher: Send + Sync {
-    fn deleted(&mut self, events: &[Event]);
+    /// May return another watch, to take the place of its own.
+    fn deleted(&mut self, events: &[Event]) -> Option<Watch>;
     /// Whether its watch can be cancelled.
     fn is_idle(&self) -> bool;
     /// Whether its waiter is far back in its queue.
@@ -48,6 +49,8 @@ pub(crate) struct Watch {
     watcher: Box<dyn Watcher>,
     prefix: Vec<u8>,
     confirm: Option<oneshot::Sender<i64>>,
+    /// Zero for the present.
+    start_revision: i64,
 }
 
 impl Watch {
@@ -61,7 +64,24 @@ impl Watch {
             watcher: Box::new(watcher),
             prefix: prefix.to_owned(),
             confirm: Some(confirm),
+            start_revision: 0,
         }
+    }
+
+    /// Reports every deletion after `revision`, though the first may come 100 ms late.
+    pub(crate) fn after(revision: i64, prefix: &[u8], watcher: impl Watcher + 'static) -> Self {
+        Self {
+            watcher: Box::new(watcher),
+            prefix: prefix.to_owned(),
+            confirm: None,
+            start_revision: revision + 1,
+        }
+    }
+
+    fn options(&self, id: i64) -> Option<WatchOptions> {
+        let options = WatchOptions::new().with_prefix().with_watch_id(id);
+        let options = options.with_start_revision(self.start_revision);
+        Some(options.with_filters([WatchFilterType::NoPut]))
     }
 }
 
@@ -123,30 +143,28 @@ async fn serve(
 ) -> Result<()> {
     let mut last_id = FIRST_ID;
     let prefix = watches[&last_id].prefix.clone();
-    let first_key = &prefix[..];
+    let (first_key, options) = (&prefix[..], &watches[&last_id].options(last_id));
     let open = client.call(|etcd| async move {
         let mut watch_client = etcd.watch_client().max_decoding_message_size(usize::MAX);
-        watch_client.watch(first_key, deletions(FIRST_ID)).await
+        watch_client.watch(first_key, options.clone()).await
     });
     let mut stream = open.await?;
     let mut probes = FuturesUnordered::new();
     let mut check = pin!(sleep(check_interval(watches.values())));
     let mut silent_checks = 0;
     while !watches.is_empty() && silent_checks <= MAX_SILENT_CHECKS {
+        let mut addition = None;
         tokio::select! {
             response = stream.message() => {
                 let Some(response) = response.map_err(from_driver)? else { break };
                 silent_checks = 0;
-                dispatch(&response, watches)?;
+                addition = dispatch(&response, watches)?;
+                if addition.is_some() {
+                    watches.remove(&response.watch_id());
+                    stream.cancel(response.watch_id()).await.map_err(from_driver)?;
+                }
             }
-            Some(watch) = additions.recv() => {
-                last_id += 1;
-                let prefix = watch.prefix.clone();
-                let check_at = check.deadline().min(Instant::now() + check_interval([&watch]));
-                check.as_mut().reset(check_at);
-                watches.insert(last_id, watch);
-                stream.watch(prefix, deletions(last_id)).await.map_err(from_driver)?;
-            }
+            Some(watch) = additions.recv() => addition = Some(watch),
             Some(answered) = probes.next() => {
                 if answered {
                     silent_checks = 0;
@@ -163,6 +181,16 @@ async fn serve(
                 silent_checks += 1;
                 check.as_mut().reset(Instant::now() + check_interval(watches.values()));
             }
+        }
+        if let Some(watch) = addition {
+            last_id += 1;
+            let (prefix, options) = (watch.prefix.clone(), watch.options(last_id));
+            let check_at = check
+                .deadline()
+                .min(Instant::now() + check_interval([&watch]));
+            check.as_mut().reset(check_at);
+            watches.insert(last_id, watch);
+            stream.watch(prefix, options).await.map_err(from_driver)?;
         }
     }
     Ok(())
@@ -185,12 +213,8 @@ pub(crate) async fn probe(client: &LoggedInClient, key: &[u8]) -> Result<()> {
     read.await.map(drop)
 }
 
-fn deletions(id: i64) -> Option<WatchOptions> {
-    let options = WatchOptions::new().with_prefix().with_watch_id(id);
-    Some(options.with_filters([WatchFilterType::NoPut]))
-}
-
-fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<()> {
+/// Returns the watch that is to replace the one that the response is for, if any.
+fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<Option<Watch>> {
     let id = response.watch_id();
     match (response.created(), response.canceled()) {
         // A refusal does not say which watch it is for.
@@ -205,9 +229,9 @@ fn dispatch(response: &WatchResponse, watches: &mut WatchesById) -> Result<()> {
         }
         (false, false) => {
             if let Some(watch) = watches.get_mut(&id) {
-                watch.watcher.deleted(response.events());
+                return Ok(watch.watcher.deleted(response.events()));
             }
         }
     }
-    Ok(())
+    Ok(None)
 }

@@ -130,31 +130,49 @@ pub(crate) async fn a_waiter_far_back_sleeps_until_it_is_near(
     cx: Context,
     _: Arc<Testbed>,
 ) -> Result<()> {
-    let (store, mut ahead) = (cx.store().await?, Vec::new());
-    for _ in 0..60 {
-        let claim = claim("job", Mode::Exclusive, LONG_LEASE)?;
-        store.acquire(&claim).await?;
-        ahead.push(Release::new(claim, std::time::Duration::ZERO));
-    }
-    let link = cx.link().await?;
-    let waiter = tokio::spawn(cx.connect(&link.url).await?.lock("job").acquire());
-    until_waiters(&cx.client().await?, "job", 60).await?;
-    tokio::time::sleep(cx.slack()).await;
+    let (store, link) = (cx.store().await?, cx.link().await?);
+    let linked = cx.open(&link.url).await?;
+    let release_all =
+        async |claims: &[Release]| try_join_all(claims.iter().map(|it| store.release(it))).await;
+    // A client that has waited at the front watches the whole lock, and must stop doing so.
+    for (name, length, was_at_front) in [("new", 60, false), ("watched", 180, true)] {
+        let (mut ahead, mut _front_place) = (Vec::new(), None);
+        for position in 0..length {
+            let claim = claim(name, Mode::Exclusive, LONG_LEASE)?;
+            match was_at_front && position == 1 {
+                true => _front_place = Some(linked.acquire(&claim).await?),
+                false => drop(store.acquire(&claim).await?),
+            }
+            ahead.push(Release::new(claim, Duration::ZERO));
+        }
+        let waiter = claim(name, Mode::Exclusive, LONG_LEASE)?;
+        let Acquired::Queued(mut place) = linked.acquire(&waiter).await? else {
+            bail!("the last claim did not have to wait");
+        };
+        let (first, rest) = ahead.split_at(if was_at_front { 40 } else { 0 });
+        if let Some(front) = first.get(1) {
+            linked.release(front).await?;
+        }
+        release_all(first).await?;
 
-    let moment = || tokio::time::sleep(std::time::Duration::from_millis(10));
-    // The proxy counts a message that nobody asked for only if it holds it back.
-    for release in &ahead[..40] {
-        link.proxy.apply(Fault::Hold(Direction::Replies));
-        store.release(release).await?;
-        moment().await;
-        link.proxy.restore();
-        moment().await;
-    }
-    let heard = link.proxy.traffic().stopped_replies;
-    assert!(heard < 20, "it got {heard} messages during 40 releases");
+        let moment = || sleep(Duration::from_millis(10));
+        let before = link.proxy.traffic().stopped_replies;
+        // The proxy counts a message that nobody asked for only if it holds it back.
+        for release in &rest[..40] {
+            link.proxy.apply(Fault::Hold(Direction::Replies));
+            store.release(release).await?;
+            moment().await;
+            link.proxy.restore();
+            moment().await;
+        }
+        let heard = link.proxy.traffic().stopped_replies - before;
+        assert!(heard < 20, "{name}: {heard} messages during 40 releases");
 
-    try_join_all(ahead[40..].iter().map(|release| store.release(release))).await?;
-    Ok(within(cx.slack(), waiter).await???.release().await?)
+        release_all(&rest[40..]).await?;
+        within(cx.slack(), place.take_wake().context("it cannot be woken")?).await?;
+        grant(&*linked, &waiter).await?;
+    }
+    Ok(())
 }
 
 async fn claims_on(client: &distlock_core::Client) -> Result<usize> {
