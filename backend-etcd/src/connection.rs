@@ -161,7 +161,7 @@ pub(crate) async fn exchange<T, F: Future<Output = Result<T>>>(
     });
     match first_try.await? {
         Some(answer) => Ok(answer),
-        None => managed.exchange(work).await,
+        None => Box::pin(managed.exchange(work)).await,
     }
 }
 

@@ -211,7 +211,8 @@ impl Leases {
         let _granting = cache.granting.lock().await;
         match cache.reserve(claim, lifetime.least, start) {
             Some((lease, _)) => Ok(lease),
-            None => cache.grant(&connection.client, Some(claim)).await,
+            // Boxed, because it is rare and would enlarge the future of every request.
+            None => Box::pin(cache.grant(&connection.client, Some(claim))).await,
         }
     }
 

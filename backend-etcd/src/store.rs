@@ -213,7 +213,8 @@ impl DistLock for EtcdStore {
         let (start, claim) = (Instant::now(), &renewal.claim);
         self.exchange(|connection| async move {
             if claim.is_from_ticket() {
-                return ticket::renew(&connection, &self.layout, renewal).await;
+                // Boxed, to keep the futures of all other renewals small.
+                return Box::pin(ticket::renew(&connection, &self.layout, renewal)).await;
             }
             let lifetime = Lifetime::renewing(claim, claim.lease());
             let lease = self
@@ -241,7 +242,7 @@ impl DistLock for EtcdStore {
         let start = Instant::now();
         self.exchange(|connection| async move {
             if release.claim.is_from_ticket() {
-                return ticket::release(&connection, &self.layout, release).await;
+                return Box::pin(ticket::release(&connection, &self.layout, release)).await;
             }
             let own = self.key_of(&release.claim);
             let op = if release.keep_for.is_zero() {

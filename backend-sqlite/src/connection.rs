@@ -27,6 +27,10 @@ pub(crate) fn configure(options: SqliteConnectOptions) -> Result<SqliteConnectOp
         .shared_cache(false)
         .synchronous(SqliteSynchronous::Full)
         .pragma("fullfsync", "ON")
+        // In KiB. The system caches the file too, and another connection's write empties this cache.
+        .pragma("cache_size", "-256")
+        // Each size of batch is a statement of its own, and the large ones are rarely used twice.
+        .statement_cache_capacity(16)
         .busy_timeout(Duration::from_millis(500))
         .disable_statement_logging())
 }

@@ -54,7 +54,8 @@ impl SqliteStore {
 
     /// Opens the file that the driver's options name, and creates the tables if need be.
     ///
-    /// The file is put in WAL mode. `synchronous`, `busy_timeout` and `shared_cache` are overridden.
+    /// The file is put in WAL mode. `synchronous`, `busy_timeout`, `shared_cache` and the sizes of
+    /// the page and statement caches are overridden.
     pub async fn with_options(options: SqliteConnectOptions, scope: Scope) -> Result<Self> {
         let options = connection::configure(options)?;
         let namespace: Arc<str> = scope.namespace().unwrap_or_default().into();

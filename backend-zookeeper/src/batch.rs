@@ -16,9 +16,10 @@ use crate::error::{ZkResult, is_refusal};
 use crate::layout::OWN_LOCK_VERSION;
 use crate::options::Options;
 
-const LANES: usize = 2;
+/// With several small batches under way, the client, the network and the servers work at once.
+const LANES: usize = 4;
 /// Keeps a transaction on the longest names below the servers' limit of 1 MB.
-const MAX_BATCH: usize = 64;
+const MAX_BATCH: usize = 32;
 
 /// A change that is made whole or not at all.
 pub(crate) enum Write {

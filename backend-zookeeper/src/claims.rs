@@ -173,8 +173,9 @@ impl Claims {
                 if session.current().is_none() {
                     return Wake::Recheck;
                 }
-                let read = session
-                    .exchange(|connection| async move { waiter.read_queue(&connection).await });
+                let read = session.exchange(|connection| async move {
+                    waiter.read_queue(&self.context, &connection).await
+                });
                 match read.await.map(Option::flatten) {
                     Ok(Some(token)) if own.holds() => return Wake::Granted(token),
                     Ok(Some(_)) => own.watches.fired(),

@@ -13,23 +13,30 @@ use crate::layout::{ClaimNode, Record, SEQUENCE_DIGITS};
 /// A step is repeated only if someone else made or deleted the lock's node meanwhile.
 const MAX_STEPS: usize = 12;
 
-/// A claim's node.
+/// A claim's node. Its path is not kept, because it would be a tenth of a hold's memory.
 pub(crate) struct Node {
-    pub(crate) path: String,
+    sequence: i64,
     pub(crate) token: Token,
 }
 
 impl Node {
-    fn new(path: String, czxid: i64) -> Self {
+    fn new(sequence: i64, czxid: i64) -> Self {
         Self {
-            path,
+            sequence,
             token: Token::new(czxid),
         }
     }
 
-    /// The lock's path, and this node's name in it.
-    pub(crate) fn split(&self) -> (&str, &str) {
-        self.path.rsplit_once('/').unwrap_or_default()
+    /// From the path of a node that was made with this prefix.
+    fn parse(path: &str, prefix: &str, czxid: i64) -> Result<Self> {
+        let sequence = path.strip_prefix(prefix).and_then(|it| it.parse().ok());
+        let sequence = sequence.ok_or_else(|| translate(ZkError::RuntimeInconsistent))?;
+        Ok(Self::new(sequence, czxid))
+    }
+
+    pub(crate) fn path(&self, context: &Context, claim: &Claim) -> String {
+        let prefix = context.layout.claim_prefix(claim);
+        format!("{prefix}{:0SEQUENCE_DIGITS$}", self.sequence)
     }
 }
 
@@ -75,8 +82,7 @@ pub(crate) async fn enqueue(
             let mode = CreateMode::EphemeralSequential.with_acls(acls);
             match found(connection.ask(client.create(&prefix, &record, &mode)).await)? {
                 Some((stat, sequence)) => {
-                    let path = format!("{prefix}{:0SEQUENCE_DIGITS$}", sequence.into_i64());
-                    return Ok(Enqueued::Last(Node::new(path, stat.czxid)));
+                    return Ok(Enqueued::Last(Node::new(sequence.into_i64(), stat.czxid)));
                 }
                 None if may_create_lock => step = Step::CreateLock,
                 None => return Err(translate(ZkError::NoAuth)),
@@ -89,7 +95,9 @@ pub(crate) async fn enqueue(
             record: record.clone(),
         };
         step = match connection.write(first).await {
-            Ok(written) => return Ok(Enqueued::First(Node::new(written.path, written.zxid))),
+            Ok(written) => {
+                return Node::parse(&written.path, &prefix, written.zxid).map(Enqueued::First);
+            }
             Err(ZkError::NodeExists | ZkError::NotEmpty | ZkError::BadVersion) => Step::Append,
             // An account may have rights on one lock alone.
             Err(ZkError::NoAuth) => {
@@ -141,7 +149,7 @@ pub(crate) async fn find(
         let stat = found(connection.ask(client.check_stat(&path)).await)?.flatten();
         // The same claim may have left a node in a session that has yet to expire.
         if let Some(stat) = stat.filter(|stat| stat.ephemeral_owner == client.session_id().0) {
-            return Ok(Some(Node::new(path, stat.czxid)));
+            return Node::parse(&path, &prefix, stat.czxid).map(Some);
         }
     }
     Ok(None)

@@ -71,7 +71,7 @@ impl OwnClaim {
     ) -> Result<Acquired> {
         let validity = context.pool.bounds.validity(connection);
         self.find_node_if_in_doubt(context, connection).await?;
-        if !self.rewrite(connection).await? {
+        if !self.rewrite(context, connection).await? {
             // Set first, because this may be cancelled.
             self.in_doubt = true;
             let enqueued = enqueue(context, connection, &self.claim).await;
@@ -85,7 +85,7 @@ impl OwnClaim {
                 Enqueued::Busy => return Ok(Acquired::Busy),
             }
         }
-        let Some(token) = self.read_queue(connection).await? else {
+        let Some(token) = self.read_queue(context, connection).await? else {
             return Ok(Acquired::Busy);
         };
         Ok(if self.holds {
@@ -106,7 +106,7 @@ impl OwnClaim {
         let session = self.session();
         let renewed = session.exchange(|connection| async move {
             let validity = context.pool.bounds.validity(&connection);
-            Ok(match self.rewrite(&connection).await? {
+            Ok(match self.rewrite(context, &connection).await? {
                 true => Renewed::ValidFor(self.extend(renewal.claim.lease()).min(validity)),
                 false => Renewed::Gone,
             })
@@ -147,7 +147,7 @@ impl OwnClaim {
         };
         let deleted = found(
             connection
-                .write(Write::DeleteClaim(node.path.clone()))
+                .write(Write::DeleteClaim(node.path(context, &self.claim)))
                 .await,
         )?;
         context
@@ -160,11 +160,16 @@ impl OwnClaim {
     ///
     /// A listing that shows the claim's node shows all that came before, and those only ever leave.
     /// So a server that lags can make a claim wait longer, but never lets it in early.
-    pub(crate) async fn read_queue(&mut self, connection: &Connection) -> Result<Option<Token>> {
+    pub(crate) async fn read_queue(
+        &mut self,
+        context: &Context,
+        connection: &Connection,
+    ) -> Result<Option<Token>> {
         let Some(node) = &self.node else {
             return Ok(None);
         };
-        let (lock, own_name) = node.split();
+        let path = node.path(context, &self.claim);
+        let (lock, own_name) = path.rsplit_once('/').unwrap_or_default();
         while !self.holds && !self.watches.are_pending() {
             let listing = connection.ask(connection.client.get_children(lock)).await;
             let Some((children, stat)) = found(listing)? else {
@@ -207,12 +212,12 @@ impl OwnClaim {
 
     /// Says whether the node is there. Only a write proves that: a server that is cut off from the
     /// rest still answers reads.
-    async fn rewrite(&mut self, connection: &Connection) -> Result<bool> {
+    async fn rewrite(&mut self, context: &Context, connection: &Connection) -> Result<bool> {
         let Some(node) = &self.node else {
             return Ok(false);
         };
         let update = Write::Update {
-            path: node.path.clone(),
+            path: node.path(context, &self.claim),
             record: Record::encode(
                 &self.claim,
                 self.hold_count,

@@ -45,7 +45,9 @@ impl Session {
             }
             match work(connection.clone()).await {
                 Err(error) if error.kind() == ErrorKind::Denied => {
-                    self.check_password(&connection).await.and(Err(error))
+                    Box::pin(self.check_password(&connection))
+                        .await
+                        .and(Err(error))
                 }
                 outcome => outcome.map(Some),
             }

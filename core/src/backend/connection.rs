@@ -1,6 +1,7 @@
 //! One connection to a server: opened on first use, shared, and replaced when it fails.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -152,10 +153,11 @@ impl<D: Dialer> ManagedConnection<D> {
         work: impl FnOnce(Arc<D::Connection>) -> F,
     ) -> Result<T> {
         let given_up = self.given_up.notified();
-        let exchange = self.progress.track(async {
+        // Pinned, or each future that it is passed to would have room for another copy.
+        let exchange = pin!(async {
             let connection = match self.current() {
                 Some(connection) => connection,
-                None => self.dial().await.map_err(|error| error.with_unsent(true))?,
+                None => (Box::pin(self.dial()).await).map_err(|error| error.with_unsent(true))?,
             };
             work(connection.clone()).await.inspect_err(|error| {
                 if self.dialer.is_broken_by(error) {
@@ -168,7 +170,7 @@ impl<D: Dialer> ManagedConnection<D> {
             // First, so that nothing more is sent, and a dial that was cut short is not taken for
             // an answer: the next dial must be given longer.
             () = given_up => Err(no_answer()),
-            outcome = exchange => outcome,
+            outcome = self.progress.track(exchange) => outcome,
         };
         outcome.map_err(|error| error.with_server(self.dialer.server()))
     }

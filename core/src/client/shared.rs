@@ -78,7 +78,8 @@ pub(super) fn worst_of(releases: Vec<Result<()>>) -> Result<()> {
 pub(super) struct ClaimRef {
     shared: Arc<Shared>,
     pub(super) entry: Arc<Entry>,
-    on_drop: Option<Event>,
+    /// A reference, because an event is larger than all the rest.
+    on_drop: Option<&'static Event>,
 }
 
 impl ClaimRef {
@@ -100,7 +101,7 @@ impl ClaimRef {
         Self {
             shared: shared.clone(),
             entry,
-            on_drop: Some(Event::Dropped),
+            on_drop: Some(&Event::Dropped),
         }
     }
 
@@ -122,8 +123,8 @@ impl ClaimRef {
         let until = Instant::now() + within;
         let (before, after) = self.shared.claims.apply(&self.entry, Event::ReleaseCalled);
         self.on_drop = Some(match after.hold_count {
-            0 => Event::ReleaseAbandoned,
-            _ => Event::CountAbandoned,
+            0 => &Event::ReleaseAbandoned,
+            _ => &Event::CountAbandoned,
         });
         if let Some(ending) = before.ending() {
             return Err(self.entry.lost(ending));
@@ -181,7 +182,7 @@ impl ClaimRef {
 impl Drop for ClaimRef {
     fn drop(&mut self) {
         let claims = &self.shared.claims;
-        if let Some(event) = self.on_drop
+        if let Some(&event) = self.on_drop
             && claims.apply(&self.entry, event).1.is_pending_release()
         {
             claims.pending_releases.wait_at_thread_exit();
