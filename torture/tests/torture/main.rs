@@ -111,7 +111,7 @@ fn keeps_its_promises(config: &Config, length: Duration) -> Result<()> {
 fn sign_of(flaw: Flaw) -> Option<Breach> {
     Some(match flaw {
         Flaw::NoExpiry => Breach::NoRecovery,
-        Flaw::ReleasesOthers => Breach::Overlap,
+        Flaw::ReleasesOthers | Flaw::GrantsEveryone => Breach::Overlap,
         Flaw::Revives => Breach::Revived,
         Flaw::RepeatsTokens => Breach::TokenOrder,
         Flaw::FoldsNames => Breach::FalseConflict,
