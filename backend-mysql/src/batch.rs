@@ -205,7 +205,7 @@ impl PacketCarrier {
         // One order for all batches makes deadlocks rare.
         changes.sort();
         // Adding locks counters, which other clients wait for until the commit. So it comes last,
-        // but for changes to the very claims that it adds.
+        // except for changes to the very claims that it adds.
         let added: HashSet<_> = claims.iter().map(|claim| claim.id()).collect();
         let (after, before) = (changes.into_iter()).partition(|(row, ..)| added.contains(&row.1));
         let mut push_changes = |packet: &mut Packet, changes: Vec<_>| {

@@ -72,7 +72,7 @@ impl Prepared {
     pub(crate) fn set_up(&self, schema: &Schema) -> String {
         format!(
             "SET default_transaction_isolation = 'read committed'; SET lock_timeout = '1s'; \
-             SET search_path = {}, pg_temp; SET synchronous_commit = off; \
+             SET search_path = {}, pg_temp; \
              SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; \
              SET jit = off; SET plan_cache_mode = force_generic_plan; DEALLOCATE ALL; \
              PREPARE acquire_{key} AS SELECT distlock_acquire($1,$2,$3,$4,$5,$6,$7,$8,$9); \
@@ -108,11 +108,11 @@ impl Write {
         let mut fields = vec![Field::Bytes(name.as_bytes()), Field::plain(id)];
         // The owner of an evicted claim or a ticket could renew a claim that came back after a
         // crash, and a minimum hold could be cut short. So those removals are durable.
-        let mut release = |keep_for: Duration, by_another: bool| {
+        let mut release = |keep_for: Duration, may_be_anothers: bool| {
             fields.extend([
                 Field::plain(counter),
                 Field::plain(keep_for.as_micros()),
-                Field::plain(by_another || !keep_for.is_zero()),
+                Field::plain(may_be_anothers || !keep_for.is_zero()),
             ]);
             "release"
         };

@@ -36,7 +36,7 @@ CREATE TABLE IF NOT EXISTS distlock_layout (
 );
 
 -- The next three functions serve distlock_write, and need its settings. A client that has a session
--- to itself makes those once, and calls distlock_acquire or distlock_release for a lone request.
+-- to itself sets them once, and calls distlock_acquire or distlock_release for a lone request.
 --
 -- Claims are added and deleted only under the row lock of their counter. Leases are microseconds.
 -- Where a row is found by its id, the name is compared with IS NOT DISTINCT FROM, which no index can
@@ -160,8 +160,8 @@ BEGIN
 END
 $$;
 
--- Returns 'done' or 'gone', and then what was handed over. `in_counter` is null if it is locked
--- already. `keep_for` is what is left of the minimum hold. Unless it is `durable`, a release that
+-- Returns 'done' or 'gone', and then what was handed over. `in_counter` is null in a batch, which has
+-- locked its counters. `keep_for` is what is left of the minimum hold. Unless it is `durable`, a release that
 -- lets nobody in can be lost in a crash: its claim comes back, and expires.
 CREATE OR REPLACE FUNCTION distlock_release(
     in_namespace bytea, in_name bytea, in_id text, in_counter integer, keep_for bigint,
@@ -171,9 +171,11 @@ DECLARE
     moment    timestamptz;
     was_alone boolean;  -- null unless the row was deleted
     outcome   text;
+    ignored   text;
 BEGIN
     IF in_counter IS NOT NULL THEN
         PERFORM FROM distlock_tokens WHERE counter = in_counter FOR NO KEY UPDATE;
+        ignored := set_config('synchronous_commit', 'off', true);
     END IF;
     IF durable THEN
         PERFORM set_config('synchronous_commit', 'on', true);
@@ -228,19 +230,24 @@ DECLARE
     tokens   bigint[];
     released integer[];
     answer   text;
-    reported integer := 0;
+    ignored  text;
+    reply_bytes integer := 0;
 BEGIN
-    answer := set_config('synchronous_commit', 'off', true);
+    ignored := set_config('synchronous_commit', 'off', true);
     -- Locks the counters first, so that no claim stays locked while one is waited for. Each is
-    -- raised by a token for every request.
+    -- raised by the size of the batch, so that it has a token for any request.
     INSERT INTO distlock_tokens AS stored
     SELECT unnest(counters), (date_part('epoch', clock_timestamp()) * 1e6)::bigint
     ON CONFLICT (counter)
     DO UPDATE SET last_token = greatest(stored.last_token + total, excluded.last_token);
 
-    -- Starting a statement costs more than writing a row. So one statement answers the first request
-    -- for each name, if that takes a free lock or releases one that nobody else claims.
+    -- Starting a statement costs more than writing a row. So from three names on, one statement
+    -- answers the first request for each, if that takes a free lock or releases one that nobody else
+    -- claims.
     IF cardinality(counters) > 2 THEN
+        -- That statement takes rows out of order, which could deadlock with a batch of renewals.
+        PERFORM (SELECT true FROM distlock_claims WHERE id = requests[n][3] LIMIT 1 FOR NO KEY UPDATE)
+        FROM generate_series(1, total) n WHERE requests[n][1] = 'release';
         moment := clock_timestamp();
         names := ARRAY(SELECT decode(requests[n][2], 'hex') FROM generate_series(1, total) n);
         WITH firsts AS (
@@ -280,7 +287,7 @@ BEGIN
             answers[released[n]] := 'done';
         END LOOP;
         IF cardinality(granted) > 0 THEN
-            answer := set_config('synchronous_commit', 'on', true);
+            ignored := set_config('synchronous_commit', 'on', true);
         END IF;
     END IF;
 
@@ -294,7 +301,7 @@ BEGIN
             answer := distlock_release(in_namespace, decode(requests[n][2], 'hex'), requests[n][3],
                 NULL, requests[n][5]::bigint, requests[n][6]::boolean);
         ELSE  -- A renewal. 4: token, 5: lease, 6: hold count
-            answer := set_config('synchronous_commit', 'on', true);
+            ignored := set_config('synchronous_commit', 'on', true);
             UPDATE distlock_claims
             SET hold_count = requests[n][6]::bigint, waiting = false, expires_at = greatest(
                 expires_at, clock_timestamp() + requests[n][5]::bigint * interval '1 microsecond')
@@ -304,8 +311,8 @@ BEGIN
             answer := CASE WHEN FOUND THEN 'done' ELSE 'gone' END;
         END IF;
         -- A long reply leaves out what was handed over, so that it fits a socket's buffer.
-        reported := reported + octet_length(answer);
-        answers[n] := CASE WHEN reported < 20000 THEN answer ELSE split_part(answer, ',', 1) END;
+        reply_bytes := reply_bytes + octet_length(answer);
+        answers[n] := CASE WHEN reply_bytes < 20000 THEN answer ELSE split_part(answer, ',', 1) END;
     END LOOP;
     RETURN array_to_string(answers, ';');
 END

@@ -115,6 +115,31 @@ pub(crate) async fn a_sweep_locks_no_claim_without_its_counter(
     Ok(())
 }
 
+/// A batch of renewals locks its rows in the order of their names, and so must a batch of releases.
+pub(crate) async fn a_batch_of_releases_locks_its_rows_in_order(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    connect(&own_schema(&cx).await?).await?;
+    let (mut renewing, mut releasing) = (session(cx.url()).await?, session(cx.url()).await?);
+    let in_schema = format!("SET search_path = \"{}\"", cx.namespace());
+    let batch = |action, terms| {
+        let requests = [1, 2, 3].map(|n| format!("{{{action},0{n},id-{n},{n},{terms},0,00}}"));
+        let requests = requests.join(",");
+        format!("{in_schema}; SELECT distlock_write('', '{{1,2,3}}', '{{{requests}}}')")
+    };
+    let lock_row =
+        |n| format!("SELECT FROM distlock_claims WHERE id = 'id-{n}' FOR NO KEY UPDATE NOWAIT");
+    run(&mut renewing, &batch("acquire", "30000000,30000000,false")).await?;
+    run(&mut renewing, &format!("BEGIN; {}", lock_row(1))).await?;
+    let renew_the_rest = async {
+        sleep(Duration::from_millis(500)).await;
+        run(&mut renewing, &format!("{}; COMMIT", lock_row(3))).await
+    };
+    let release = batch("release", "0,false,0");
+    tokio::try_join!(run(&mut releasing, &release), renew_the_rest).map(drop)
+}
+
 pub(crate) async fn an_account_without_create_is_told_the_remedy(
     cx: Context,
     testbed: Arc<Testbed>,

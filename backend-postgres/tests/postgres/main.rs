@@ -75,6 +75,7 @@ fn main() -> ExitCode {
         case layout::a_bad_row_fails_only_its_lock,
         case layout::a_bad_row_hides_no_turn_from_a_waiter,
         case layout::a_sweep_locks_no_claim_without_its_counter,
+        case layout::a_batch_of_releases_locks_its_rows_in_order,
         case layout::an_account_without_create_is_told_the_remedy,
         case layout::tables_stay_bounded_and_an_old_snapshot_loses_no_lock,
         case logins::a_hold_outlives_a_change_of_its_password,

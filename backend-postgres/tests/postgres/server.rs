@@ -188,6 +188,8 @@ pub(crate) async fn only_a_lone_release_skips_the_standby(
     let Acquired::Granted(grant) = stores[0].acquire(&renewed).await? else {
         bail!("a new name is busy");
     };
+    // A client's first acquire also sweeps, and so would be durable for another reason.
+    stores[1].acquire(&claim("first", LONG)?).await?;
     let primary = testbed.leader(cx.namespace(), "x").await?;
     let hosts = Vec::from_iter(testbed.endpoints().await?.iter().map(ToString::to_string));
     let mut other = session(&cx.url().replace(&hosts.join(","), &hosts[primary])).await?;
