@@ -74,7 +74,8 @@ impl Watch {
             watcher: Box::new(watcher),
             prefix: prefix.to_owned(),
             confirm: None,
-            start_revision: revision + 1,
+            // If history is compacted up to where a watch starts, etcd can drop a deletion there.
+            start_revision: revision,
         }
     }
 

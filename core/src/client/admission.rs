@@ -21,6 +21,9 @@ pub(super) const WINDOW: usize = 256;
 /// The window for new claims shrinks no further than this.
 const LEAST_WINDOW: usize = 8;
 
+/// With no timeout for this long, an idle client starts again with the full window.
+const FORGET_TIMEOUTS_AFTER: Duration = Duration::from_secs(30);
+
 /// The least time after which a full window counts as stuck, as on one dead server of a cluster.
 const MIN_STUCK_TIME: Duration = Duration::from_millis(100);
 
@@ -56,6 +59,9 @@ struct State {
     /// By how much timeouts have shrunk the window for new claims. A store that needs longer than
     /// a try for a full window would spend all its time on requests that nobody waits for any more.
     shrunk_by: usize,
+    shrunk_at: Option<Instant>,
+    /// How many new claims have been answered slowly since the window last grew.
+    slow_answers: usize,
     admitted: u64,
     last_answer: Option<Instant>,
     /// Why the store is taken to be down. Any answer ends that.
@@ -175,6 +181,13 @@ impl State {
             return Err(AskAgain::OnChange);
         }
         let window = &mut self.windows[class as usize];
+        let is_long_ago = |time: &mut Instant| now - *time > FORGET_TIMEOUTS_AFTER;
+        if class == Class::NewClaim
+            && window.in_flight.is_empty()
+            && self.shrunk_at.take_if(is_long_ago).is_some()
+        {
+            self.shrunk_by = 0;
+        }
         let waits_out_outage = match class {
             // A held lock is worth a try, whatever happened to other requests.
             Class::Renewal => false,
@@ -195,15 +208,16 @@ impl State {
         Ok(self.admitted)
     }
 
-    /// Quick answers double the window with each round trip. Slow ones add about one to it.
-    fn grow_window(&mut self, number: u64, round_trip: Duration) {
-        let size = (WINDOW - self.shrunk_by) as u64;
-        if round_trip < MIN_TRY_TIMEOUT / 4 || number.is_multiple_of(size) {
-            self.shrunk_by = self.shrunk_by.saturating_sub(1);
+    /// Each quick answer adds one to the window, and so does a whole window of slow ones.
+    fn grow_window(&mut self, round_trip: Duration) {
+        self.slow_answers += 1;
+        if round_trip < MIN_TRY_TIMEOUT / 4 || self.slow_answers >= WINDOW - self.shrunk_by {
+            (self.shrunk_by, self.slow_answers) = (self.shrunk_by.saturating_sub(1), 0);
         }
     }
 
     fn halve_window(&mut self) {
+        self.shrunk_at = Some(Instant::now());
         self.shrunk_by = WINDOW - ((WINDOW - self.shrunk_by) / 2).max(LEAST_WINDOW);
     }
 }
@@ -263,7 +277,7 @@ impl Permit {
                     .for_each(|window| window.next_probe = None);
             }
             if self.class == Class::NewClaim {
-                state.grow_window(self.number, now - self.sent);
+                state.grow_window(now - self.sent);
             }
             let window = state.window(self.class);
             window.round_trip = now - self.sent;
