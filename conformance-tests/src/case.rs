@@ -21,20 +21,20 @@ impl Case {
     }
 }
 
-/// Something without which a case does not apply.
+/// Something that a store may lack, so that the suite skips the cases for it.
+/// See [`Target::lacks`](crate::Target::lacks).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Need {
-    /// Shared locks and permits.
+#[non_exhaustive]
+pub enum Ability {
+    /// Shared locks and permits: `Limits::all_modes`.
     Modes,
-    /// A queue.
+    /// A queue: `Limits::fair`.
     Fair,
-    /// Minimum holds.
+    /// `Limits::min_hold`.
     MinHold,
-    /// Tickets.
+    /// `Limits::tickets`.
     Tickets,
-    /// A store that says it has no tickets.
-    NoTickets,
-    /// One store, and not two at once.
+    /// Being one store, and not `Limits::two_stores`.
     OneStore,
     /// `DistLock::identity`.
     Identity,
@@ -48,8 +48,17 @@ pub(crate) enum Need {
     Markers,
     /// The `token_base` option.
     TokenBase,
-    /// `Fixture::keeps_exclusion`.
+    /// [`Fixture::keeps_exclusion`](crate::Fixture::keeps_exclusion).
     SafeFailover,
+}
+
+/// Something without which a case does not apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// One of the store's abilities.
+    Has(Ability),
+    /// A store that says it has no tickets.
+    NoTickets,
     /// A store and a process set aside for tests: the case loads the one, or blocks or re-executes
     /// the other.
     Scratch,
@@ -68,7 +77,7 @@ macro_rules! cases {
     ($($function:ident $(: [$($need:expr),+])?,)+) => {
         pub(super) const CASES: &[crate::case::Case] = {
             #[allow(unused_imports)]
-            use crate::{Hook::*, case::Need::*};
+            use crate::{Ability::*, Hook::*, case::Need::*};
             &[$(crate::case::Case {
                 module: module_path!(),
                 function: stringify!($function),

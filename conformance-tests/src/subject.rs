@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::case::Need;
+use crate::case::{Ability, Need};
 use crate::{Context, Fixture};
 
 /// Every wait in a case has a bound of its own. This one only keeps a run from hanging.
@@ -106,19 +106,19 @@ impl Subject {
         }
         let can = self.abilities(namespace).await?;
         let objection = needs.iter().find_map(|need| match need {
-            Need::Modes if !can.limits.all_modes => Some("has only exclusive locks"),
-            Need::Fair if !can.limits.fair => Some("has no queue"),
-            Need::MinHold if !can.limits.min_hold => Some("has no minimum hold"),
-            Need::Tickets if !can.limits.tickets => Some("has no tickets"),
+            Need::Has(Ability::Modes) if !can.limits.all_modes => Some("has only exclusive locks"),
+            Need::Has(Ability::Fair) if !can.limits.fair => Some("has no queue"),
+            Need::Has(Ability::MinHold) if !can.limits.min_hold => Some("has no minimum hold"),
+            Need::Has(Ability::Tickets) if !can.limits.tickets => Some("has no tickets"),
             Need::NoTickets if can.limits.tickets => Some("has tickets"),
-            Need::OneStore if can.limits.two_stores => Some("is two stores at once"),
-            Need::Identity if !can.identity => Some("gives no identity"),
-            Need::Inspect if !can.inspect => Some("cannot show who holds a lock"),
-            Need::List if !can.list => Some("cannot list its locks"),
-            Need::Evict if !can.evict => Some("cannot release by force"),
-            Need::Markers if !can.markers => Some("keeps no marker of a move"),
-            Need::TokenBase if !can.token_base => Some("refuses token_base"),
-            Need::SafeFailover if !self.fixture.keeps_exclusion() => {
+            Need::Has(Ability::OneStore) if can.limits.two_stores => Some("is two stores at once"),
+            Need::Has(Ability::Identity) if !can.identity => Some("gives no identity"),
+            Need::Has(Ability::Inspect) if !can.inspect => Some("cannot show who holds a lock"),
+            Need::Has(Ability::List) if !can.list => Some("cannot list its locks"),
+            Need::Has(Ability::Evict) if !can.evict => Some("cannot release by force"),
+            Need::Has(Ability::Markers) if !can.markers => Some("keeps no marker of a move"),
+            Need::Has(Ability::TokenBase) if !can.token_base => Some("refuses token_base"),
+            Need::Has(Ability::SafeFailover) if !self.fixture.keeps_exclusion() => {
                 Some("can grant a lock twice when a server fails")
             }
             Need::Outside if self.in_process => Some("lives and dies with this process"),

@@ -7,12 +7,12 @@ use crate::Fault;
 use crate::kit::*;
 
 cases! {
-    a_thousand_idle_waiters_make_fifty_round_trips_a_second: [With(Link), Fair],
+    a_thousand_idle_waiters_make_fifty_round_trips_a_second: [With(Link), Has(Fair)],
     waits_on_a_thousand_names_leave_nothing_behind: [Scratch],
     abandoned_names_are_cleared_away: [With(StoredItems)],
     connections_have_a_cap: [With(Link)],
-    an_uncontended_acquire_and_release_await_one_round_trip_each: [With(Link), Fair, OneStore],
-    a_release_does_not_send_every_waiter_to_the_store: [Fair],
+    an_uncontended_acquire_and_release_await_one_round_trip_each: [With(Link), Has(Fair), Has(OneStore)],
+    a_release_does_not_send_every_waiter_to_the_store: [Has(Fair)],
 }
 
 /// Far below the number of locks, and far above what any pool needs.

@@ -3,11 +3,11 @@
 use crate::kit::*;
 
 cases! {
-    waiters_keep_their_places_for_several_leases: [Fair],
-    waiters_are_granted_in_arrival_order: [Fair],
-    a_try_does_not_jump_the_queue: [Fair],
+    waiters_keep_their_places_for_several_leases: [Has(Fair)],
+    waiters_are_granted_in_arrival_order: [Has(Fair)],
+    a_try_does_not_jump_the_queue: [Has(Fair)],
     waiters_that_gave_up_hold_nobody_up,
-    a_waiter_moves_up_behind_an_expiring_holder: [Fair],
+    a_waiter_moves_up_behind_an_expiring_holder: [Has(Fair)],
 }
 
 async fn waiters_keep_their_places_for_several_leases(cx: Context) -> Result<()> {

@@ -3,20 +3,20 @@
 use crate::kit::*;
 
 cases! {
-    a_minimum_outlasts_the_release: [MinHold],
-    a_minimum_longer_than_the_lease_outlasts_the_release: [MinHold],
-    a_minimum_that_waited_starts_at_the_grant: [MinHold],
-    all_readers_behind_a_minimum_get_in_when_it_ends: [MinHold, Modes],
-    a_minimum_that_is_over_delays_nobody: [MinHold],
-    a_waiter_that_gives_up_leaves_no_minimum: [MinHold],
-    a_job_started_on_many_hosts_runs_once: [MinHold],
-    releasing_now_ends_a_minimum: [MinHold],
-    only_work_that_succeeds_keeps_its_minimum: [MinHold],
+    a_minimum_outlasts_the_release: [Has(MinHold)],
+    a_minimum_longer_than_the_lease_outlasts_the_release: [Has(MinHold)],
+    a_minimum_that_waited_starts_at_the_grant: [Has(MinHold)],
+    all_readers_behind_a_minimum_get_in_when_it_ends: [Has(MinHold), Has(Modes)],
+    a_minimum_that_is_over_delays_nobody: [Has(MinHold)],
+    a_waiter_that_gives_up_leaves_no_minimum: [Has(MinHold)],
+    a_job_started_on_many_hosts_runs_once: [Has(MinHold)],
+    releasing_now_ends_a_minimum: [Has(MinHold)],
+    only_work_that_succeeds_keeps_its_minimum: [Has(MinHold)],
     a_maximum_ends_a_hold_that_is_being_renewed,
     a_maximum_ends_a_hold_with_a_longer_lease,
     a_maximum_frees_the_lock_of_a_holder_that_has_stopped: [Scratch],
-    a_crash_before_the_last_name_leaves_no_minimum: [Scratch, MinHold],
-    a_minimum_on_several_names_outlasts_a_crash: [Scratch, MinHold],
+    a_crash_before_the_last_name_leaves_no_minimum: [Scratch, Has(MinHold)],
+    a_minimum_on_several_names_outlasts_a_crash: [Scratch, Has(MinHold)],
 }
 
 async fn a_minimum_outlasts_the_release(cx: Context) -> Result<()> {

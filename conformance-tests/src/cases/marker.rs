@@ -5,8 +5,8 @@ use distlock_core::backend::{Marker, with_option};
 use crate::kit::*;
 
 cases! {
-    the_first_stays_until_it_is_removed: [Markers, Scratch],
-    it_is_no_lock_and_keeps_to_its_namespace: [Markers, List, Scratch],
+    the_first_stays_until_it_is_removed: [Has(Markers), Scratch],
+    it_is_no_lock_and_keeps_to_its_namespace: [Has(Markers), Has(List), Scratch],
 }
 
 const OLD: Marker = Marker::MovedAway { token_base: 0 };

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use crate::kit::*;
 
 cases! {
-    random_mixes_of_modes_follow_the_grant_rule: [Modes, Fair, Inspect],
+    random_mixes_of_modes_follow_the_grant_rule: [Has(Modes), Has(Fair), Has(Inspect)],
 }
 
 const MODES: [Mode; 5] = [

@@ -5,15 +5,15 @@ use std::cell::Cell;
 use crate::kit::*;
 
 cases! {
-    each_reader_has_its_own_lease: [Modes],
-    readers_hold_together_and_shut_out_a_writer: [Modes],
-    a_writer_lets_in_the_readers_up_to_the_next_writer: [Modes, Fair],
-    readers_get_in_when_a_waiting_writer_gives_up: [Modes, Fair],
-    a_writer_gets_through_a_stream_of_readers: [Modes, Fair],
-    permits_are_renewed_and_handed_on_one_by_one: [Modes],
-    a_permit_goes_to_the_next_waiter_whichever_is_freed: [Modes, Fair],
-    callers_that_disagree_never_exceed_the_smaller_number: [Modes],
-    different_modes_never_hold_together: [Modes],
+    each_reader_has_its_own_lease: [Has(Modes)],
+    readers_hold_together_and_shut_out_a_writer: [Has(Modes)],
+    a_writer_lets_in_the_readers_up_to_the_next_writer: [Has(Modes), Has(Fair)],
+    readers_get_in_when_a_waiting_writer_gives_up: [Has(Modes), Has(Fair)],
+    a_writer_gets_through_a_stream_of_readers: [Has(Modes), Has(Fair)],
+    permits_are_renewed_and_handed_on_one_by_one: [Has(Modes)],
+    a_permit_goes_to_the_next_waiter_whichever_is_freed: [Has(Modes), Has(Fair)],
+    callers_that_disagree_never_exceed_the_smaller_number: [Has(Modes)],
+    different_modes_never_hold_together: [Has(Modes)],
     bad_modes_are_refused_before_anything_is_taken,
     what_a_store_lacks_is_refused_and_the_rest_is_granted,
 }

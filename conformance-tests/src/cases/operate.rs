@@ -9,18 +9,18 @@ use crate::kit::*;
 use crate::subject::with_option;
 
 cases! {
-    status_shows_holders_and_waiters_in_order: [Inspect, Fair, Modes],
-    status_shows_label_token_age_and_time_left: [Inspect],
-    status_shows_a_minimum_hold_after_release: [Inspect, MinHold],
-    expired_claims_are_not_shown: [Inspect, List],
-    list_shows_the_locks_that_are_held: [List],
-    list_takes_its_prefix_as_plain_text: [List, Scratch],
-    list_shows_only_its_own_namespace: [List, Scratch],
-    list_pages_through_many_locks: [List, Scratch],
-    force_lets_the_next_in_and_tells_the_holder: [Inspect, Evict],
-    force_with_a_token_removes_only_that_grant: [Inspect, Evict, Modes],
-    force_ends_a_minimum_hold: [Inspect, Evict, MinHold],
-    a_resent_eviction_spares_the_next_holder: [Inspect, Evict],
+    status_shows_holders_and_waiters_in_order: [Has(Inspect), Has(Fair), Has(Modes)],
+    status_shows_label_token_age_and_time_left: [Has(Inspect)],
+    status_shows_a_minimum_hold_after_release: [Has(Inspect), Has(MinHold)],
+    expired_claims_are_not_shown: [Has(Inspect), Has(List)],
+    list_shows_the_locks_that_are_held: [Has(List)],
+    list_takes_its_prefix_as_plain_text: [Has(List), Scratch],
+    list_shows_only_its_own_namespace: [Has(List), Scratch],
+    list_pages_through_many_locks: [Has(List), Scratch],
+    force_lets_the_next_in_and_tells_the_holder: [Has(Inspect), Has(Evict)],
+    force_with_a_token_removes_only_that_grant: [Has(Inspect), Has(Evict), Has(Modes)],
+    force_ends_a_minimum_hold: [Has(Inspect), Has(Evict), Has(MinHold)],
+    a_resent_eviction_spares_the_next_holder: [Has(Inspect), Has(Evict)],
     health_needs_no_lock,
 }
 

@@ -7,7 +7,7 @@ use crate::kit::*;
 
 cases! {
     a_crowd_that_gives_up_costs_the_store_next_to_nothing: [Scratch],
-    a_crowd_is_served_in_arrival_order: [Scratch, Fair],
+    a_crowd_is_served_in_arrival_order: [Scratch, Has(Fair)],
     acquires_in_an_outage_stay_in_the_client: [Scratch, With(Link)],
 }
 

@@ -8,8 +8,8 @@ cases! {
     a_reentry_after_expiry_is_lost,
     a_reentry_passes_the_waiters,
     two_owners_shut_each_other_out,
-    the_store_shows_the_hold_count: [Inspect],
-    a_reentry_that_would_wait_on_itself_is_refused: [Modes],
+    the_store_shows_the_hold_count: [Has(Inspect)],
+    a_reentry_that_would_wait_on_itself_is_refused: [Has(Modes)],
 }
 
 async fn the_last_release_frees_the_lock_in_any_order(cx: Context) -> Result<()> {

@@ -15,7 +15,7 @@ cases! {
     shutdown_ends_holds_and_waits,
     run_returns_the_value_and_frees_the_lock,
     run_stops_its_work_when_the_lock_is_lost,
-    run_checked_gives_the_value_with_a_loss_that_the_release_finds: [Inspect, Evict],
+    run_checked_gives_the_value_with_a_loss_that_the_release_finds: [Has(Inspect), Has(Evict)],
 }
 
 /// Holds, lets `lose` do away with the guard, and expects the lock to come free at once.

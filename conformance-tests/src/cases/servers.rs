@@ -11,7 +11,7 @@ cases! {
     clients_carry_on_after_a_restart: [With(Restart)],
     clients_carry_on_after_the_leader_is_killed: [With(KillLeader)],
     clients_carry_on_after_the_leader_is_cut_off: [With(IsolateLeader)],
-    a_leader_that_is_cut_off_grants_nothing_twice: [With(IsolateLeader), SafeFailover],
+    a_leader_that_is_cut_off_grants_nothing_twice: [With(IsolateLeader), Has(SafeFailover)],
     a_holder_is_told_when_the_data_is_lost: [With(LoseData)],
 }
 

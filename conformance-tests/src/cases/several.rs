@@ -7,7 +7,7 @@ cases! {
     names_share_one_deadline,
     names_taken_early_are_kept_during_a_long_wait,
     names_in_any_order_do_not_deadlock,
-    names_are_lost_as_soon_as_one_is: [Inspect, Evict],
+    names_are_lost_as_soon_as_one_is: [Has(Inspect), Has(Evict)],
 }
 
 async fn names_are_taken_all_or_none(cx: Context) -> Result<()> {

@@ -4,10 +4,10 @@ use crate::harness::child::{Job, Process};
 use crate::kit::*;
 
 cases! {
-    a_renewed_ticket_outlives_its_first_lease: [Outside, Tickets],
-    a_minimum_is_kept_by_the_process_that_releases: [Outside, Tickets, MinHold],
-    a_wall_clock_that_is_ahead_ends_no_hold: [Outside, Tickets, MinHold, With(Link)],
-    a_wall_clock_that_is_behind_prolongs_no_hold: [Outside, Tickets, MinHold, With(Link)],
+    a_renewed_ticket_outlives_its_first_lease: [Outside, Has(Tickets)],
+    a_minimum_is_kept_by_the_process_that_releases: [Outside, Has(Tickets), Has(MinHold)],
+    a_wall_clock_that_is_ahead_ends_no_hold: [Outside, Has(Tickets), Has(MinHold), With(Link)],
+    a_wall_clock_that_is_behind_prolongs_no_hold: [Outside, Has(Tickets), Has(MinHold), With(Link)],
 }
 
 fn tickets_of(lease: Duration) -> Job {

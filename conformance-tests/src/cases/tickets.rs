@@ -7,20 +7,20 @@ use crate::kit::*;
 use crate::subject::with_option;
 
 cases! {
-    a_maximum_ends_a_ticket_that_is_being_renewed: [Tickets],
-    a_minimum_counts_from_the_grant_and_not_the_release: [Scratch, Tickets, MinHold],
-    one_that_ran_out_cannot_touch_the_next: [Tickets],
-    outlast_their_client_and_are_released_by_another: [Tickets],
-    one_that_was_released_cannot_touch_the_next: [Tickets],
-    a_renewal_leaves_a_longer_minimum: [Tickets, MinHold],
-    a_release_leaves_the_other_holders: [Tickets, Modes],
-    the_loss_of_one_name_loses_the_ticket: [Tickets, Evict],
-    a_renewal_compares_the_token: [Tickets],
-    a_refusal_leaves_nothing_locked: [Tickets, MinHold],
+    a_maximum_ends_a_ticket_that_is_being_renewed: [Has(Tickets)],
+    a_minimum_counts_from_the_grant_and_not_the_release: [Scratch, Has(Tickets), Has(MinHold)],
+    one_that_ran_out_cannot_touch_the_next: [Has(Tickets)],
+    outlast_their_client_and_are_released_by_another: [Has(Tickets)],
+    one_that_was_released_cannot_touch_the_next: [Has(Tickets)],
+    a_renewal_leaves_a_longer_minimum: [Has(Tickets), Has(MinHold)],
+    a_release_leaves_the_other_holders: [Has(Tickets), Has(Modes)],
+    the_loss_of_one_name_loses_the_ticket: [Has(Tickets), Has(Evict)],
+    a_renewal_compares_the_token: [Has(Tickets)],
+    a_refusal_leaves_nothing_locked: [Has(Tickets), Has(MinHold)],
     are_refused_by_a_store_without_them: [Scratch, NoTickets],
-    one_for_another_namespace_is_invalid: [Scratch, Tickets, Identity],
-    work_through_another_address: [Tickets, With(Link)],
-    keep_their_tokens_under_another_token_base: [Tickets, TokenBase],
+    one_for_another_namespace_is_invalid: [Scratch, Has(Tickets), Has(Identity)],
+    work_through_another_address: [Has(Tickets), With(Link)],
+    keep_their_tokens_under_another_token_base: [Has(Tickets), Has(TokenBase)],
 }
 
 async fn is_stale(client: &Client, ticket: &Ticket) -> Result<()> {

@@ -8,9 +8,9 @@ use crate::subject::with_option;
 cases! {
     rise_across_expiry_idleness_and_new_clients,
     rise_across_releases,
-    token_base_is_added_to_them: [TokenBase],
-    a_token_base_that_overflows_leaves_nothing_locked: [TokenBase],
-    a_new_name_starts_above_all_others: [TokenBase],
+    token_base_is_added_to_them: [Has(TokenBase)],
+    a_token_base_that_overflows_leaves_nothing_locked: [Has(TokenBase)],
+    a_new_name_starts_above_all_others: [Has(TokenBase)],
 }
 
 async fn rise_across_expiry_idleness_and_new_clients(cx: Context) -> Result<()> {

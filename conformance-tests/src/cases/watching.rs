@@ -8,13 +8,13 @@ use crate::kit::*;
 use crate::subject::with_option;
 
 cases! {
-    a_thousand_idle_watches_make_fifty_round_trips_a_second: [Inspect, With(Link)],
+    a_thousand_idle_watches_make_fifty_round_trips_a_second: [Has(Inspect), With(Link)],
     a_campaign_goes_on_after_an_outage: [With(Link)],
-    a_silent_holder_leaves_the_watch_when_it_expires: [Inspect],
-    a_watch_names_no_holder_in_an_outage: [Inspect, With(Link)],
-    a_watch_shows_each_new_holder_and_joins_no_queue: [Inspect],
-    a_watch_shows_the_holders_tokens: [Inspect, Modes, TokenBase],
-    a_leader_that_resigns_hands_over: [Fair],
+    a_silent_holder_leaves_the_watch_when_it_expires: [Has(Inspect)],
+    a_watch_names_no_holder_in_an_outage: [Has(Inspect), With(Link)],
+    a_watch_shows_each_new_holder_and_joins_no_queue: [Has(Inspect)],
+    a_watch_shows_the_holders_tokens: [Has(Inspect), Has(Modes), Has(TokenBase)],
+    a_leader_that_resigns_hands_over: [Has(Fair)],
 }
 
 /// The time within which a new holder is seen.

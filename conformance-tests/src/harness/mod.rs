@@ -12,7 +12,6 @@ use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
 use self::company::Company;
-pub use self::pin::Ability;
 use self::target::Planned;
 pub use self::target::Target;
 use crate::Fixture;

@@ -2,65 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use crate::case::Need;
+use crate::case::{Ability, Need};
 use crate::{Context, Hook};
-
-/// Something that a store may lack, so that the suite skips the cases for it.
-/// See [`Target::lacks`](super::Target::lacks).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ability {
-    /// Shared locks and permits: `Limits::all_modes`.
-    Modes,
-    /// A queue: `Limits::fair`.
-    Fair,
-    /// `Limits::min_hold`.
-    MinHold,
-    /// `Limits::tickets`.
-    Tickets,
-    /// Being one store, and not `Limits::two_stores`.
-    OneStore,
-    /// `DistLock::identity`.
-    Identity,
-    /// `DistLock::inspect`.
-    Inspect,
-    /// `DistLock::list`.
-    List,
-    /// `DistLock::evict`.
-    Evict,
-    /// `DistLock::marker`, and the methods that change it.
-    Markers,
-    /// The `token_base` option.
-    TokenBase,
-    /// [`Fixture::keeps_exclusion`](crate::Fixture::keeps_exclusion).
-    SafeFailover,
-}
-
-impl From<Ability> for Need {
-    fn from(ability: Ability) -> Self {
-        match ability {
-            Ability::Modes => Self::Modes,
-            Ability::Fair => Self::Fair,
-            Ability::MinHold => Self::MinHold,
-            Ability::Tickets => Self::Tickets,
-            Ability::OneStore => Self::OneStore,
-            Ability::Identity => Self::Identity,
-            Ability::Inspect => Self::Inspect,
-            Ability::List => Self::List,
-            Ability::Evict => Self::Evict,
-            Ability::Markers => Self::Markers,
-            Ability::TokenBase => Self::TokenBase,
-            Ability::SafeFailover => Self::SafeFailover,
-        }
-    }
-}
 
 /// What a set-up is said to lack.
 pub(super) struct Pin(Vec<Need>);
 
 impl Pin {
     pub(super) fn new(abilities: &[Ability], hooks: &[Hook]) -> Self {
-        let abilities = abilities.iter().copied().map(Need::from);
+        let abilities = abilities.iter().copied().map(Need::Has);
         Self(
             abilities
                 .chain(hooks.iter().copied().map(Need::With))
@@ -120,12 +70,17 @@ mod tests {
         let connect = boxed(|_| async { Ok(Arc::new(MemoryStore::new()) as _) });
         let subject = Subject::new(connect, Arc::new(WithoutHooks), true);
         let cx = Context::new(subject, "pin".into()).await?;
-        let check = |pin: Pin| pin.check(cx.clone(), vec![Need::Fair, Need::With(Hook::Link)]);
+        let check = |pin: Pin| {
+            pin.check(
+                cx.clone(),
+                vec![Need::Has(Ability::Fair), Need::With(Hook::Link)],
+            )
+        };
         check(Pin::new(&[], &[Hook::Link])).await?;
         let lost = check(Pin::new(&[], &[])).await.unwrap_err();
         assert!(lost.to_string().contains("want of [With(Link)]"), "{lost}");
         let gained = check(Pin::new(&[Ability::Fair], &[Hook::Link])).await;
-        assert!(gained.is_err_and(|error| error.to_string().contains("lists [Fair]")));
+        assert!(gained.is_err_and(|error| error.to_string().contains("lists [Has(Fair)]")));
         Ok(())
     }
 }

@@ -10,7 +10,8 @@ use tokio::runtime::Builder;
 use tokio::sync::{RwLock, Semaphore};
 
 use super::company::Company;
-use super::pin::{Ability, Pin};
+use super::pin::Pin;
+use crate::Ability;
 use crate::case::{Case, Need};
 use crate::subject::{Connect, Subject, contain, random_word};
 use crate::{Context, Fixture, Hook, cases};
