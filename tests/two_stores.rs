@@ -19,13 +19,7 @@ const CASES_AT_ONCE: u32 = 8;
 const ALWAYS_LACKED: &[Ability] = &[Ability::OneStore, Ability::TokenBase, Ability::Markers];
 
 fn main() -> ExitCode {
-    // With the default tick, no lease is below 4 s. Empty nodes would stay for a minute.
-    let zookeeper = Testbed::new(Setup::Zookeeper).with_args([
-        "tickTime=200",
-        "maxSessionTimeout=40000",
-        "-Dznode.container.checkIntervalMs=5000",
-        "-Dznode.container.maxPerMinute=6000000",
-    ]);
+    let zookeeper = Testbed::new(Setup::Zookeeper).with_quick_timers();
     let before = Pair::new(Testbed::new(Setup::Redis), Testbed::new(Setup::Etcd));
     let after = Marked::new(Pair::new(zookeeper, Testbed::new(Setup::Postgres)));
     let hooks = &Hook::all_but(&[Hook::Link, Hook::StoredItems, Hook::Erase]);

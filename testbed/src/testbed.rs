@@ -10,6 +10,7 @@ use tokio::process::Command;
 use crate::Setup;
 use crate::address::Address;
 use crate::deployment::Deployment;
+use crate::product::Product;
 
 /// One deployment of a [`Setup`], and the [`Fixture`](crate::Fixture) for it.
 ///
@@ -40,6 +41,26 @@ impl Testbed {
     pub fn with_args(mut self, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.args.extend(args.into_iter().map(Into::into));
         self
+    }
+
+    /// Lets ZooKeeper grant short leases, and collect empty nodes sooner. Other stores need nothing.
+    #[must_use]
+    pub fn with_quick_timers(self) -> Self {
+        if !matches!(self.setup.product(), Product::Zookeeper) {
+            return self;
+        }
+        self.with_args([
+            // By default a lease is at least 4 s, and expires up to 2 s late.
+            "tickTime=200",
+            // These count in ticks, and would shrink with them.
+            "maxSessionTimeout=40000",
+            "initLimit=50",
+            "syncLimit=10",
+            // Empty containers would stay for a minute. A collector that ran between each release
+            // and the next acquire would add round trips.
+            "-Dznode.container.checkIntervalMs=5000",
+            "-Dznode.container.maxPerMinute=6000000",
+        ])
     }
 
     /// Adds an option, such as `min_replicas=1`, to every URL.

@@ -17,20 +17,7 @@ pub(super) struct Servers {
 
 impl Servers {
     pub(super) async fn start(setup: Setup, safeguards: bool) -> Result<Self> {
-        let mut testbed = Testbed::new(setup);
-        if matches!(
-            setup,
-            Setup::Zookeeper | Setup::ZookeeperEnsemble | Setup::ZookeeperDigest
-        ) {
-            // With the default tick, a session outlasts the run's leases and most of its faults.
-            let timers = [
-                "tickTime=200",
-                "maxSessionTimeout=40000",
-                "initLimit=50",
-                "syncLimit=10",
-            ];
-            testbed = testbed.with_args(timers);
-        }
+        let mut testbed = Testbed::new(setup).with_quick_timers();
         if safeguards && !testbed.keeps_acknowledged_writes() {
             let grace = LONGEST_LEASE.as_secs();
             testbed = testbed.with_url_option(format!("restart_grace={grace}s"));
