@@ -19,8 +19,8 @@ use crate::options::Options;
 use crate::script::{self, Eval, Request, Verb};
 
 /// With several small batches under way, the client, the network and the server work at once.
-const LANES: usize = 4;
-const MAX_BATCH: usize = 64;
+const LANES: usize = 16;
+const MAX_BATCH: usize = 16;
 
 /// `WAIT` blocks its connection, so batches that end with it take turns, and should be few.
 const REPLICATED_LANES: usize = 2;
@@ -110,11 +110,12 @@ impl BatchedConnection {
             Verb::Acquire(claim) if claim.queues() => Some(self.waiters().register(claim)),
             _ => None,
         };
-        let batcher = match request.verb {
-            Verb::Watch => &self.watches,
-            _ => &self.requests,
+        let reply = match request.verb {
+            Verb::Watch => self.watches.submit(request).await?,
+            // One more `WAIT` would delay the others.
+            _ if self.server.min_replicas > 0 => self.requests.submit(request).await?,
+            _ => self.requests.carry_or_submit(request).await?,
         };
-        let reply = batcher.submit(request).await?;
         let reply = reply.map_err(|error| error.with_server(self.managed().dialer().server()))?;
         Ok(Reply { wakeup, ..reply })
     }

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use distlock_core::Result;
 use distlock_core::backend::{Credentials, Dialer, ManagedConnection, async_trait};
+use distlock_core::{Error, Result};
 use redis::aio::MultiplexedConnection;
 use redis::{FromRedisValue, Pipeline, PushInfo, PushKind};
 use tokio::sync::Notify;
@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::address::Address;
 use crate::connection::log_in;
-use crate::error::{from_driver, no_answer};
+use crate::error::from_driver;
 use crate::options::Access;
 
 /// These questions are not the client's requests, so nothing else limits them.
@@ -61,7 +61,7 @@ impl DiscoveryConnection {
         });
         timeout(ANSWER_TIMEOUT, exchange).await.unwrap_or_else(|_| {
             self.0.disconnect();
-            Err(no_answer().with_server(self.server()))
+            Err(Error::no_answer().with_server(self.server()))
         })
     }
 }

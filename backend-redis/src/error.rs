@@ -141,7 +141,3 @@ pub(crate) fn too_old() -> Error {
 pub(crate) fn no_longer_primary() -> Error {
     Error::unavailable("it is no longer the primary")
 }
-
-pub(crate) fn no_answer() -> Error {
-    Error::network(&io::ErrorKind::TimedOut.into())
-}

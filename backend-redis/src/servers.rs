@@ -14,7 +14,6 @@ use tokio::time::{sleep, timeout};
 use crate::address::Address;
 use crate::batch::BatchedConnection;
 use crate::cluster;
-use crate::error::no_answer;
 use crate::layout::Slot;
 use crate::options::{Options, Topology};
 use crate::routes::Routes;
@@ -85,7 +84,7 @@ impl Servers {
             Ok(())
         };
         let started = timeout(STARTUP_TIMEOUT, start).await;
-        started.unwrap_or_else(|_| Err(no_answer().with_server("the Redis servers")))?;
+        started.unwrap_or_else(|_| Err(Error::no_answer().with_server("the Redis servers")))?;
         Ok(servers)
     }
 

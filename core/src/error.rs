@@ -96,6 +96,11 @@ impl Error {
         Self::new(ErrorKind::Unavailable, message)
     }
 
+    /// The [`ErrorKind::Unavailable`] error for a store that has stayed silent.
+    pub fn no_answer() -> Self {
+        Self::unavailable("no answer came in time")
+    }
+
     /// An [`ErrorKind::Denied`] error.
     pub fn denied(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Denied, message)
@@ -126,7 +131,7 @@ impl Error {
                 "the connection was closed"
             }
             HostUnreachable | NetworkUnreachable | NetworkDown => "there is no route to it",
-            TimedOut => "no answer came in time",
+            TimedOut => return Self::no_answer(),
             NotFound => "its socket does not exist",
             PermissionDenied => "this process may not connect to it",
             // The standard library gives a failed lookup no kind.

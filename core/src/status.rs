@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Mode, Name, Token, mode::holders};
+use crate::{Mode, Name, Result, Token, mode::holders};
 
 /// A lock's live claims at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +30,15 @@ impl LockStatus {
     /// Whether nobody holds the lock.
     pub fn is_free(&self) -> bool {
         self.holders.is_empty()
+    }
+
+    /// With the tokens as users see them.
+    pub(crate) fn raised_by(mut self, token_base: i64) -> Result<Self> {
+        let claims = self.holders.iter_mut().chain(&mut self.waiters);
+        for token in claims.flat_map(|claim| &mut claim.token) {
+            *token = token.raised_by(token_base)?;
+        }
+        Ok(self)
     }
 }
 

@@ -14,13 +14,14 @@ cases! {
     a_late_acquire_leaves_a_ghost_that_expires,
     a_resent_acquire_gets_the_same_grant,
     acquires_that_arrive_together_make_one_claim,
+    requests_that_arrive_together_each_get_their_own_answer,
     a_released_claim_cannot_touch_the_next,
     a_claim_that_was_never_sent_cannot_touch_the_holder,
     a_renewal_with_another_token_is_refused,
-    a_resent_acquire_keeps_its_place: [Fair],
-    a_resent_request_does_not_count_twice: [Inspect],
-    a_late_renewal_does_not_shorten_a_minimum_hold: [MinHold],
-    a_resent_release_does_not_stretch_a_minimum_hold: [MinHold],
+    a_resent_acquire_keeps_its_place: [Has(Fair)],
+    a_resent_request_does_not_count_twice: [Has(Inspect)],
+    a_late_renewal_does_not_shorten_a_minimum_hold: [Has(MinHold)],
+    a_resent_release_does_not_stretch_a_minimum_hold: [Has(MinHold)],
 }
 
 /// Waits for a new claim to take over from one that is left alone from now on.
@@ -152,6 +153,45 @@ async fn acquires_that_arrive_together_make_one_claim(cx: Context) -> Result<()>
     ensure!(first.token == second.token, "one claim got two tokens");
     store.released(&claim).await?;
     store.granted(&Bare::claim("x", LONG)?).await.map(drop)
+}
+
+/// A store may answer many of them with one statement or transaction.
+async fn requests_that_arrive_together_each_get_their_own_answer(cx: Context) -> Result<()> {
+    let store = &cx.bare().await?;
+    let (mut live, mut gone) = (Vec::new(), Vec::new());
+    for number in 0..16 {
+        let claim = Bare::claim(&format!("x{number}"), LONG)?;
+        let token = store.granted(&claim).await?.token;
+        if number % 3 == 0 {
+            store.released(&claim).await?;
+            gone.push((claim, token));
+        } else {
+            live.push((claim, token));
+        }
+    }
+    let stale = (live.iter().take(2)).map(|(it, token)| (it.clone(), Token::new(token.get() + 1)));
+    let refused = Vec::from_iter(stale.chain(gone.iter().cloned()));
+    tokio::try_join!(
+        try_join_all(live.iter().map(|(it, token)| store.renewed(it, *token))),
+        try_join_all(
+            refused
+                .iter()
+                .map(|(it, token)| store.not_renewed(it, *token))
+        ),
+    )?;
+
+    let (kept, removed) = live.split_at(3);
+    tokio::try_join!(
+        try_join_all(removed.iter().map(|(it, _)| store.released(it))),
+        try_join_all(gone.iter().map(|(it, _)| store.not_released(it))),
+    )?;
+    for (claim, _) in kept {
+        store.busy(claim.name()).await?;
+    }
+    for (claim, _) in removed {
+        store.granted(&Bare::claim(claim.name(), LONG)?).await?;
+    }
+    Ok(())
 }
 
 async fn a_released_claim_cannot_touch_the_next(cx: Context) -> Result<()> {

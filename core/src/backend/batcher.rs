@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
@@ -38,12 +41,14 @@ pub trait Carrier: Send + Sync + 'static {
 
 /// Sends a lone request at once, and gathers those that arrive while the lanes are busy.
 ///
-/// Batches run in tasks of their own, on the runtime of a caller. So a caller that is cancelled
+/// A lane is a task that carries batches, on the runtime of a caller. A caller that is cancelled
 /// never interrupts an exchange; only [`abort`](Self::abort) and dropping the batcher do.
 pub struct Batcher<C: Carrier> {
     shared: Arc<Shared<C>>,
     lanes: usize,
     tasks: Mutex<JoinSet<()>>,
+    /// Has one permit, for the exchange of [`carry_or_submit`](Self::carry_or_submit).
+    carried_by_caller: Arc<Semaphore>,
 }
 
 struct Shared<C: Carrier> {
@@ -55,8 +60,6 @@ struct Shared<C: Carrier> {
 struct State<C: Carrier> {
     waiting: Backlog<C::Request, Result<C::Reply>>,
     busy_lanes: usize,
-    /// The busy lanes that have had their replies, and are about to take another batch.
-    returning_lanes: usize,
     aborts: u64,
 }
 
@@ -65,7 +68,6 @@ impl<C: Carrier> State<C> {
         Self {
             waiting: Backlog::default(),
             busy_lanes: 0,
-            returning_lanes: 0,
             aborts,
         }
     }
@@ -87,6 +89,7 @@ impl<C: Carrier> Batcher<C> {
             shared,
             lanes: lanes.max(1),
             tasks: Mutex::default(),
+            carried_by_caller: Arc::new(Semaphore::new(1)),
         }
     }
 
@@ -99,13 +102,34 @@ impl<C: Carrier> Batcher<C> {
     pub async fn submit(&self, request: C::Request) -> Result<C::Reply> {
         let (reply, new_lane) = self.enqueue(request);
         if let Some(lane) = new_lane {
-            let mut tasks = self.tasks.lock();
-            while tasks.try_join_next().is_some() {}
-            tasks.spawn(lane.run());
+            self.spawn(lane.run(), &Handle::current());
         }
+        reply.await.unwrap_or_else(|_| Err(given_up()))
+    }
+
+    /// Like [`submit`](Self::submit), but if the batcher is idle, this call carries the request
+    /// itself. That saves two task switches where the driver has a task of its own.
+    ///
+    /// That exchange is one more than the lanes allow, and moves on only while this call is polled.
+    /// So it must hold nothing that other batches need. If this call is cancelled, a task finishes
+    /// the exchange. Until then, [`abort`](Self::abort) does not reach it.
+    pub async fn carry_or_submit(&self, request: C::Request) -> Result<C::Reply> {
+        let Some(permit) = self.permit_if_idle() else {
+            return self.submit(request).await;
+        };
+        let shared = self.shared.clone();
+        let exchange = async move {
+            let replies = shared.carrier.carry(vec![request]).await;
+            drop(permit);
+            replies?.pop().ok_or_else(given_up)
+        };
+        let mut unfinished = FinishOnDrop {
+            batcher: self,
+            exchange: None,
+        };
+        let reply = unfinished.exchange.insert(Box::pin(exchange)).await;
+        unfinished.exchange = None;
         reply
-            .await
-            .unwrap_or_else(|_| Err(Error::unavailable("the connection was given up")))
     }
 
     /// Drops the batches under way. Their callers, and those still waiting, get `Unavailable`.
@@ -116,6 +140,19 @@ impl<C: Carrier> Batcher<C> {
         *state = State::after(state.aborts + 1);
     }
 
+    fn permit_if_idle(&self) -> Option<OwnedSemaphorePermit> {
+        if self.shared.state.lock().busy_lanes > 0 {
+            return None;
+        }
+        self.carried_by_caller.clone().try_acquire_owned().ok()
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static, runtime: &Handle) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn_on(task, runtime);
+    }
+
     fn enqueue(
         &self,
         request: C::Request,
@@ -123,15 +160,12 @@ impl<C: Carrier> Batcher<C> {
         let priority = self.shared.carrier.priority(&request);
         let mut state = self.shared.state.lock();
         let reply = state.waiting.push(priority, request);
-        let (ahead, max_batch) = (state.waiting.len() - 1, self.shared.max_batch);
-        let needs_lane =
-            ahead.is_multiple_of(max_batch) && ahead >= state.returning_lanes * max_batch;
+        let needs_lane = (state.waiting.len() - 1).is_multiple_of(self.shared.max_batch);
         let new_lane = (needs_lane && state.busy_lanes < self.lanes).then(|| {
             state.busy_lanes += 1;
             Lane {
                 shared: self.shared.clone(),
                 opened_after: Some(state.aborts),
-                returning: false,
             }
         });
         (reply, new_lane)
@@ -146,11 +180,30 @@ impl<C: Carrier> fmt::Debug for Batcher<C> {
     }
 }
 
+fn given_up() -> Error {
+    Error::unavailable("the connection was given up")
+}
+
+/// Gives a caller's exchange to a task, if the caller leaves before its end.
+struct FinishOnDrop<'a, C: Carrier> {
+    batcher: &'a Batcher<C>,
+    exchange: Option<BoxFuture<'static, Result<C::Reply>>>,
+}
+
+impl<C: Carrier> Drop for FinishOnDrop<'_, C> {
+    fn drop(&mut self) {
+        if let Some(exchange) = self.exchange.take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            self.batcher.spawn(exchange.map(drop), &runtime);
+        }
+    }
+}
+
 struct Lane<C: Carrier> {
     shared: Arc<Shared<C>>,
     /// How many aborts came before it. The lane counts as busy until the next, or until it closes.
     opened_after: Option<u64>,
-    returning: bool,
 }
 
 impl<C: Carrier> Lane<C> {
@@ -158,9 +211,7 @@ impl<C: Carrier> Lane<C> {
         while let Some((batch, callers)) = self.next_batch() {
             let next_at = (self.shared.carrier.interval()).map(|it| Instant::now() + it);
             let outcome = self.shared.carrier.carry(batch).await;
-            if callers.len() == 1 {
-                self.promise_to_return();
-            }
+            let was_lone = callers.len() == 1;
             match outcome {
                 Ok(replies) => callers
                     .into_iter()
@@ -172,17 +223,13 @@ impl<C: Carrier> Lane<C> {
             }
             match next_at {
                 Some(time) => sleep_until(time).await,
+                // A yield would wake another of tokio's threads. It costs a lone caller less if
+                // this lane closes, and its next request opens another.
+                None if was_lone && self.shared.state.lock().waiting.len() == 0 => {}
                 // Callers that come straight back can then share the next batch.
                 None => tokio::task::yield_now().await,
             }
         }
-    }
-
-    /// Saves a lone caller's next request a new task, which would wake another of tokio's threads.
-    fn promise_to_return(&mut self) {
-        let mut state = self.shared.state.lock();
-        self.returning = self.opened_after == Some(state.aborts);
-        state.returning_lanes += usize::from(self.returning);
     }
 
     /// Closes the lane under the same lock that finds the queue empty, so no request is stranded.
@@ -191,7 +238,6 @@ impl<C: Carrier> Lane<C> {
         if self.opened_after != Some(state.aborts) {
             return None;
         }
-        state.returning_lanes -= usize::from(std::mem::take(&mut self.returning));
         let (batch, callers) = state.waiting.take_batch(self.shared.max_batch);
         if batch.is_empty() {
             state.busy_lanes -= 1;
@@ -208,7 +254,6 @@ impl<C: Carrier> Drop for Lane<C> {
         if self.opened_after == Some(state.aborts) {
             // Its runtime is gone: those who counted on this lane must ask again.
             state.busy_lanes -= 1;
-            state.returning_lanes -= usize::from(self.returning);
             state.waiting = Backlog::default();
         }
     }

@@ -169,7 +169,7 @@ impl<D: Dialer> ManagedConnection<D> {
             biased;
             // First, so that nothing more is sent, and a dial that was cut short is not taken for
             // an answer: the next dial must be given longer.
-            () = given_up => Err(no_answer()),
+            () = given_up => Err(Error::no_answer()),
             outcome = self.progress.track(exchange) => outcome,
         };
         outcome.map_err(|error| error.with_server(self.dialer.server()))
@@ -235,7 +235,7 @@ impl<D: Dialer> ManagedConnection<D> {
             };
             let dialled = match timeout(DIAL_TIMEOUT, dial).await {
                 Ok(dialled) => dialled.map(Arc::new),
-                Err(_) if has_credentials => Err(no_answer()),
+                Err(_) if has_credentials => Err(Error::no_answer()),
                 Err(_) => Err(Error::unavailable(
                     "the credentials callback did not return in time",
                 )),
@@ -253,10 +253,6 @@ impl<D: Dialer> ManagedConnection<D> {
             _task: task,
         }
     }
-}
-
-fn no_answer() -> Error {
-    Error::unavailable("no answer came in time")
 }
 
 impl<D: Dialer> fmt::Debug for ManagedConnection<D> {

@@ -12,6 +12,9 @@ use super::{
 };
 use crate::{Error, LockStatus, Name, Result};
 
+/// The most that [`DistLock::inspect_many`] is given.
+pub(crate) const NAMES_PER_READ: usize = 250;
+
 /// A store of locks. Implement it to keep locks in a server that distlock does not know. To take
 /// locks, use a [`Client`].
 ///

@@ -79,7 +79,7 @@ pub async fn check_marker(store: &dyn DistLock) -> Result<()> {
 }
 
 pub(crate) async fn within<T>(time: Duration, read: impl Future<Output = Result<T>>) -> Result<T> {
-    let silent = |_| Err(Error::unavailable("no answer came in time"));
+    let silent = |_| Err(Error::no_answer());
     timeout(time, read).await.unwrap_or_else(silent)
 }
 

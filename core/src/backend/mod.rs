@@ -37,6 +37,7 @@ pub use self::connection::{DIAL_TIMEOUT, Dialer, ManagedConnection};
 #[allow(deprecated)]
 pub use self::deprecated::{Doorbell, Doorbells, Lookout, Redial};
 pub use self::dist_lock::DistLock;
+pub(crate) use self::dist_lock::NAMES_PER_READ;
 pub(crate) use self::forward::forward_to;
 pub use self::identity::StoreIdentity;
 pub use self::lazy::LazyStore;

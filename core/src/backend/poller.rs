@@ -293,7 +293,7 @@ impl History {
         let half_turn = per_turn(self.start).min(per_turn(self.previous)) / 2;
         let far = (half_turn.min(S::IDLE_PAUSE)).mul_f64((turns - 2.0).max(0.0));
         // A short wait says little about the speed.
-        let far = far.min(2 * self.start.0.elapsed());
+        let far = far.min(4 * self.start.0.elapsed());
 
         near.min(S::IDLE_PAUSE).max(far.min(S::FAR_PAUSE))
     }

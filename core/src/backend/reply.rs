@@ -81,6 +81,11 @@ impl Place {
         self
     }
 
+    /// What was given to [`woken_by`](Self::woken_by), so that a backend's tests can await it.
+    pub fn into_wake(self) -> Option<impl Future<Output = Wake> + Send> {
+        self.wake
+    }
+
     /// Passes the claim's wake-up through `change`, if it has one. For a store that waits on others.
     pub fn map_wake(&mut self, mut change: impl FnMut(Wake) -> Wake + Send + 'static) {
         if let Some(mut wake) = self.wake.take() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::admission::{Class, no_answer, shed_new_claim};
+use super::admission::{Class, shed_new_claim};
 use super::claim_state::{Event, Phase};
 use super::claims::Entry;
 use super::local_queue::{LocalQueueRef, WaitPermit};
@@ -301,6 +301,9 @@ impl Acquisition<'_> {
         &self,
         queue: &'q LocalQueueRef<'_>,
     ) -> Result<Option<WaitPermit<'q>>> {
+        if let Some(permit) = queue.try_wait_permit() {
+            return Ok(Some(permit));
+        }
         let mut place = pin!(queue.wait_permit(self.options.mode));
         loop {
             match timeout_at(self.wait.cap(self.give_up_at(queue)), &mut place).await {
@@ -336,7 +339,7 @@ impl Acquisition<'_> {
         let until = began + LAST_REQUEST;
         let _probing = timeout_at(until, queue.probing.lock())
             .await
-            .map_err(|_| no_answer())?;
+            .map_err(|_| Error::no_answer())?;
         if !answered() {
             let (lease, probe) = (unsent.waiting_lease(), Release::new(unsent, Duration::ZERO));
             requests

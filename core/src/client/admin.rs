@@ -82,7 +82,7 @@ impl Client {
             .ask(|store| store.inspect(&name))
             .await
             .map_err(|error| error.about(&name))?;
-        self.with_token_base(status.value)
+        status.value.raised_by(self.shared.token_base)
     }
 
     /// The locks that are held and whose names start with `prefix`, a page at a time.
@@ -189,18 +189,6 @@ impl Client {
             .send(Class::Release, Claim::MAX_WAITING_LEASE, until, request)
             .await
     }
-
-    pub(super) fn with_token_base(&self, mut status: LockStatus) -> Result<LockStatus> {
-        for token in status
-            .holders
-            .iter_mut()
-            .chain(&mut status.waiters)
-            .flat_map(|claim| &mut claim.token)
-        {
-            *token = token.raised_by(self.shared.token_base)?;
-        }
-        Ok(status)
-    }
 }
 
 /// The pages of [`Client::list`].
@@ -232,7 +220,7 @@ impl Listing {
             let locks: Vec<_> = page
                 .locks
                 .into_iter()
-                .map(|lock| self.client.with_token_base(lock))
+                .map(|lock| lock.raised_by(self.client.shared.token_base))
                 .collect::<Result<_>>()?;
             (self.finished, self.cursor) = (page.next.is_none(), page.next);
             if !locks.is_empty() {

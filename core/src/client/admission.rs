@@ -56,18 +56,22 @@ struct State {
     /// See [`Limits::sharded`](crate::Limits::sharded).
     sharded: bool,
     windows: [Window; CLASSES],
-    /// By how much timeouts have shrunk the window for new claims. A store that needs longer than
-    /// a try for a full window would spend all its time on requests that nobody waits for any more.
-    shrunk_by: usize,
-    shrunk_at: Option<Instant>,
-    /// How many new claims have been answered slowly since the window last grew.
-    slow_answers: usize,
+    new_claim_limit: NewClaimLimit,
     admitted: u64,
     last_answer: Option<Instant>,
     /// Why the store is taken to be down. Any answer ends that.
     outage: Option<Error>,
     /// Since when the watchdog has been behind with its renewals.
     overloaded_since: Option<Instant>,
+}
+
+/// How many new claims may be in flight. Timeouts lower it: a store that needs longer than a try
+/// for a full window would spend all its time on requests that nobody waits for any more.
+struct NewClaimLimit {
+    size: usize,
+    halved_at: Option<Instant>,
+    /// How many new claims have been answered slowly since it last grew.
+    slow_answers: usize,
 }
 
 #[derive(Default)]
@@ -98,33 +102,40 @@ impl Admission {
         }
     }
 
+    /// A permit, if a request of this class may leave now and none is waiting.
+    pub(super) fn try_admit(self: &Arc<Self>, class: Class) -> Option<Permit> {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        if state.window(class).queued > 0 {
+            return None;
+        }
+        Some(self.permit(class, state.admit(class, now).ok()?, now))
+    }
+
     /// Waits until a request of this class may leave. Callers are served in arrival order.
     pub(super) async fn admit(self: &Arc<Self>, class: Class) -> Permit {
-        let permit = |number, sent| Permit {
-            admission: self.clone(),
-            class,
-            number,
-            sent,
-        };
-        let _queued = {
-            let (mut state, now) = (self.state.lock(), Instant::now());
-            if state.window(class).queued == 0
-                && let Ok(number) = state.admit(class, now)
-            {
-                return permit(number, now);
-            }
-            state.window(class).queued += 1;
-            Queued(self, class)
-        };
+        if let Some(permit) = self.try_admit(class) {
+            return permit;
+        }
+        self.state.lock().window(class).queued += 1;
+        let _queued = Queued(self, class);
         let _first = self.first_in_queue[class as usize].lock().await;
         loop {
             let (changed, now) = (self.changed.notified(), Instant::now());
             let admitted = self.state.lock().admit(class, now);
             match admitted {
-                Ok(number) => return permit(number, now),
+                Ok(number) => return self.permit(class, number, now),
                 Err(AskAgain::At(time)) => _ = timeout_at(time, changed).await,
                 Err(AskAgain::OnChange) => changed.await,
             }
+        }
+    }
+
+    fn permit(self: &Arc<Self>, class: Class, number: u64, sent: Instant) -> Permit {
+        Permit {
+            admission: self.clone(),
+            class,
+            number,
+            sent,
         }
     }
 
@@ -137,7 +148,7 @@ impl Admission {
                 (Shed::Overload, too_many_locks())
             }
             None if state.last_answer > Some(since) => (Shed::Overload, too_many_requests()),
-            None => (Shed::Outage, no_answer()),
+            None => (Shed::Outage, Error::no_answer()),
         };
         drop(state);
         telemetry::request_shed(why);
@@ -181,12 +192,8 @@ impl State {
             return Err(AskAgain::OnChange);
         }
         let window = &mut self.windows[class as usize];
-        let is_long_ago = |time: &mut Instant| now - *time > FORGET_TIMEOUTS_AFTER;
-        if class == Class::NewClaim
-            && window.in_flight.is_empty()
-            && self.shrunk_at.take_if(is_long_ago).is_some()
-        {
-            self.shrunk_by = 0;
+        if class == Class::NewClaim && window.in_flight.is_empty() {
+            self.new_claim_limit.forget_old_timeouts(now);
         }
         let waits_out_outage = match class {
             // A held lock is worth a try, whatever happened to other requests.
@@ -197,7 +204,7 @@ impl State {
         };
         if self.outage.is_some() && waits_out_outage {
             window.take_probe(now)?;
-        } else if class == Class::NewClaim && window.in_flight.len() >= WINDOW - self.shrunk_by {
+        } else if class == Class::NewClaim && window.in_flight.len() >= self.new_claim_limit.size {
             // More new claims on a silent link would only be more to release afterwards.
             return Err(AskAgain::OnChange);
         } else if window.in_flight.len() >= WINDOW {
@@ -207,18 +214,36 @@ impl State {
         window.in_flight.push_back((self.admitted, now));
         Ok(self.admitted)
     }
+}
 
-    /// Each quick answer adds one to the window, and so does a whole window of slow ones.
-    fn grow_window(&mut self, round_trip: Duration) {
+impl Default for NewClaimLimit {
+    fn default() -> Self {
+        Self {
+            size: WINDOW,
+            halved_at: None,
+            slow_answers: 0,
+        }
+    }
+}
+
+impl NewClaimLimit {
+    /// Each quick answer adds one, and so does a whole window of slow ones.
+    fn grow(&mut self, round_trip: Duration) {
         self.slow_answers += 1;
-        if round_trip < MIN_TRY_TIMEOUT / 4 || self.slow_answers >= WINDOW - self.shrunk_by {
-            (self.shrunk_by, self.slow_answers) = (self.shrunk_by.saturating_sub(1), 0);
+        if round_trip < MIN_TRY_TIMEOUT / 4 || self.slow_answers >= self.size {
+            (self.size, self.slow_answers) = ((self.size + 1).min(WINDOW), 0);
         }
     }
 
-    fn halve_window(&mut self) {
-        self.shrunk_at = Some(Instant::now());
-        self.shrunk_by = WINDOW - ((WINDOW - self.shrunk_by) / 2).max(LEAST_WINDOW);
+    fn halve(&mut self) {
+        self.halved_at = Some(Instant::now());
+        self.size = (self.size / 2).max(LEAST_WINDOW);
+    }
+
+    fn forget_old_timeouts(&mut self, now: Instant) {
+        if (self.halved_at).is_some_and(|time| now - time > FORGET_TIMEOUTS_AFTER) {
+            *self = Self::default();
+        }
     }
 }
 
@@ -277,7 +302,7 @@ impl Permit {
                     .for_each(|window| window.next_probe = None);
             }
             if self.class == Class::NewClaim {
-                state.grow_window(now - self.sent);
+                state.new_claim_limit.grow(now - self.sent);
             }
             let window = state.window(self.class);
             window.round_trip = now - self.sent;
@@ -295,7 +320,7 @@ impl Permit {
         self.admission.update(|state| {
             // One silent shard says nothing of the load on the others.
             if !state.sharded && self.sent.elapsed() >= MIN_TRY_TIMEOUT {
-                state.halve_window();
+                state.new_claim_limit.halve();
             }
             is_outage = state.last_answer <= Some(self.sent);
             if is_outage {
@@ -315,10 +340,6 @@ impl Drop for Permit {
             }
         });
     }
-}
-
-pub(super) fn no_answer() -> Error {
-    Error::unavailable("no answer in time")
 }
 
 /// The error for a new claim that is refused in an overload. It counts as shed.

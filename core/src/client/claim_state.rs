@@ -162,15 +162,15 @@ pub(super) enum Failure {
     Refused,
 }
 
-/// A request for the watchdog to send. They sort in the order in which it should.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A request for the watchdog to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Due {
     /// After `behind_at`, renewals are falling due faster than they are sent.
     Renewal {
         valid_until: Instant,
         behind_at: Instant,
     },
-    /// Sent after the renewals that can still succeed, so that overload loses only these.
+    /// A renewal whose answer may well come too late.
     OverdueRenewal {
         valid_until: Instant,
     },
@@ -198,7 +198,8 @@ impl ClaimState {
 
     /// Time is applied first, so no late answer can extend a validity that has run out.
     pub(super) fn next(self, event: Event, cx: Context<'_>) -> Self {
-        let mut state = self.at_time(cx);
+        let mut state = self;
+        state.apply_time(cx);
         match event {
             Event::Reentered if state.ending().is_none() => state.hold_count += 1,
             Event::Dropped | Event::ReleaseCalled => state.hold_count -= 1,
@@ -217,16 +218,19 @@ impl ClaimState {
             Phase::Releasing(releasing) => releasing.next(event, &state, cx),
             ended @ Phase::Ended(_) => ended,
         };
-        state.at_time(cx)
+        state.apply_time(cx);
+        state
     }
 
-    fn at_time(self, cx: Context<'_>) -> Self {
-        let phase = match self.phase {
-            Phase::Holding(holding) => holding.at_time(cx),
-            Phase::Releasing(releasing) => releasing.at_time(cx.now),
-            timeless => timeless,
-        };
-        Self { phase, ..self }
+    pub(super) fn apply_time(&mut self, cx: Context<'_>) {
+        if self.deadline().is_none_or(|deadline| cx.now < deadline) {
+            return;
+        }
+        match &self.phase {
+            Phase::Holding(holding) => self.phase = holding.at_time(cx),
+            Phase::Releasing(releasing) => self.phase = releasing.at_time(cx.now),
+            Phase::Waiting { .. } | Phase::Ended(_) => {}
+        }
     }
 
     fn waiting_next(&self, in_store: bool, event: Event, cx: Context<'_>) -> Phase {
@@ -285,7 +289,7 @@ impl ClaimState {
 
     /// When time alone will next change the state.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        match self.phase {
+        match &self.phase {
             Phase::Holding(holding) => Some(match holding.renewal {
                 NextRequest::At(time) => time.min(holding.valid_until),
                 NextRequest::DueSince(_) => holding.overdue_at(),

@@ -1,8 +1,7 @@
-//! A client's claims by deadline, and the one place that applies an event to them.
+//! A client's claims, and the one place that applies an event to them.
 //!
 //! A claim's mutex is taken before the table's. Nothing is logged or recorded under either.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use super::admission::Class;
 use super::claim_state::{ClaimState, Context, Due, Ending, Event, Phase};
 use super::metrics::{self, Gauge, Group};
 use super::pending_releases::PendingReleases;
+use super::schedule::{NextDeadline, Position, Schedule};
 use super::telemetry;
 use super::timing::{Backoff, RenewalTicks};
 use crate::backend::{Claim, Limits, Release, Renewal, Renewed};
@@ -45,14 +45,8 @@ pub(super) struct Claims {
     closed: Notify,
 }
 
-#[derive(Default)]
 struct Table {
-    /// Every claim that has not ended.
-    by_deadline: BTreeMap<(Option<Instant>, u64), Arc<Entry>>,
-    /// Those for which the watchdog has a request to send, the most urgent first.
-    due: BTreeMap<Class, BTreeMap<(Due, u64), Arc<Entry>>>,
-    /// When the watchdog will wake by itself. Most new deadlines are later, and need not wake it.
-    wakes_at: Option<Instant>,
+    schedule: Schedule<Arc<Entry>>,
     added: u64,
     closed: bool,
 }
@@ -86,14 +80,17 @@ impl Entry {
 
 impl Claims {
     pub(super) fn new(limits: Limits, pending_releases: PendingReleases) -> Self {
+        let origin = Instant::now();
         Self {
             first_limits: limits,
             final_limits: OnceLock::new(),
-            ticks: RenewalTicks {
-                origin: Instant::now(),
-            },
+            ticks: RenewalTicks { origin },
             pending_releases: Arc::new(pending_releases),
-            table: Mutex::default(),
+            table: Mutex::new(Table {
+                schedule: Schedule::new(origin),
+                added: 0,
+                closed: false,
+            }),
             earlier_deadline: Notify::new(),
             more_due: Notify::new(),
             closed: Notify::new(),
@@ -126,7 +123,7 @@ impl Claims {
             group,
             held_locks,
         });
-        table.insert(&entry, &ClaimState::NEW);
+        table.schedule.insert(entry.number, &entry, Position::NEW);
         Ok(entry)
     }
 
@@ -144,7 +141,11 @@ impl Claims {
         // Read under the lock, so that no event is applied at an earlier time than anyone has seen.
         let cx = self.context(entry, Instant::now());
         let old = *state;
-        let before = old.next(Event::Tick, cx);
+        let mut before = old;
+        before.apply_time(cx);
+        if event == Event::Tick && before == old {
+            return (old, old);
+        }
         let new = before.next(event, cx);
         *state = new;
         self.move_in_table(entry, &old, &new);
@@ -180,18 +181,20 @@ impl Claims {
     }
 
     fn move_in_table(&self, entry: &Arc<Entry>, old: &ClaimState, new: &ClaimState) {
-        if Position::of(old) == Position::of(new) {
+        let (old, new) = (Position::of(old), Position::of(new));
+        if old == new {
             return;
         }
-        let mut table = self.table.lock();
-        table.remove(entry, old);
-        table.insert(entry, new);
-        let is_earlier = |deadline| table.wakes_at.is_none_or(|wakes_at| deadline < wakes_at);
-        if new.deadline().is_some_and(is_earlier) {
-            table.wakes_at = new.deadline();
+        let schedule = &mut self.table.lock().schedule;
+        if let Some(old) = old {
+            schedule.remove(entry.number, old);
+        }
+        let Some(new) = new else { return };
+        let must_wake_earlier = schedule.insert(entry.number, entry, new);
+        if must_wake_earlier {
             self.earlier_deadline.notify_one();
         }
-        if new.due().is_some() {
+        if new.is_due() {
             self.more_due.notify_waiters();
         }
     }
@@ -284,7 +287,7 @@ impl Claims {
     /// Applies each deadline when it comes. It never ends.
     pub(super) async fn run_deadlines(&self) {
         loop {
-            let next = self.table.lock().next_deadline(Instant::now());
+            let next = self.table.lock().schedule.next_deadline(Instant::now());
             match next {
                 NextDeadline::Reached(entry) => _ = self.apply(&entry, Event::Tick),
                 NextDeadline::At(time) => {
@@ -296,7 +299,7 @@ impl Claims {
     }
 
     pub(super) fn has_due(&self, class: Class) -> bool {
-        self.table.lock().first_due(class).is_some()
+        self.table.lock().schedule.first_due(class).is_some()
     }
 
     pub(super) async fn wait_for_due(&self, class: Class) {
@@ -312,7 +315,7 @@ impl Claims {
     /// The most urgent request of a class. The watchdog must send it, and apply its outcome.
     pub(super) fn take_due(&self, class: Class) -> Option<(Arc<Entry>, Due, Backoff)> {
         loop {
-            let entry = self.table.lock().first_due(class)?.clone();
+            let entry = self.table.lock().schedule.first_due(class)?.clone();
             let (before, _) = self.apply(&entry, Event::WatchdogSent);
             if let Some((due, backoff)) = before.due() {
                 return Some((entry, due, backoff));
@@ -325,7 +328,7 @@ impl Claims {
         let entries: Vec<_> = {
             let mut table = self.table.lock();
             table.closed = true;
-            table.by_deadline.values().cloned().collect()
+            table.schedule.claims().cloned().collect()
         };
         for entry in &entries {
             self.apply(entry, Event::Shutdown);
@@ -345,78 +348,4 @@ impl Claims {
 
 pub(super) fn shut_down() -> Error {
     Error::invalid("the client was shut down")
-}
-
-enum NextDeadline {
-    Reached(Arc<Entry>),
-    At(Instant),
-    None,
-}
-
-/// Where the table keeps a claim in some state.
-#[derive(PartialEq)]
-struct Position {
-    deadline: Option<Instant>,
-    due: Option<(Class, Due)>,
-}
-
-impl Position {
-    fn of(state: &ClaimState) -> Option<Self> {
-        let with_class = |(due, backoff): (Due, Backoff)| match due {
-            _ if backoff.has_failed() => (Class::Retry, due),
-            Due::Release { .. } => (Class::Release, due),
-            Due::Renewal { .. } | Due::OverdueRenewal { .. } => (Class::Renewal, due),
-        };
-        (!matches!(state.phase, Phase::Ended(_))).then(|| Self {
-            deadline: state.deadline(),
-            due: state.due().map(with_class),
-        })
-    }
-}
-
-impl Table {
-    fn insert(&mut self, entry: &Arc<Entry>, state: &ClaimState) {
-        let Some(position) = Position::of(state) else {
-            return;
-        };
-        self.by_deadline
-            .insert((position.deadline, entry.number), entry.clone());
-        if let Some((class, due)) = position.due {
-            self.due
-                .entry(class)
-                .or_default()
-                .insert((due, entry.number), entry.clone());
-        }
-    }
-
-    fn remove(&mut self, entry: &Entry, state: &ClaimState) {
-        let Some(position) = Position::of(state) else {
-            return;
-        };
-        self.by_deadline.remove(&(position.deadline, entry.number));
-        if let Some((class, due)) = position.due {
-            self.due
-                .entry(class)
-                .or_default()
-                .remove(&(due, entry.number));
-        }
-    }
-
-    fn first_due(&self, class: Class) -> Option<&Arc<Entry>> {
-        self.due.get(&class)?.values().next()
-    }
-
-    fn next_deadline(&mut self, now: Instant) -> NextDeadline {
-        let first = self.by_deadline.range((None, u64::MAX)..).next();
-        let deadline = match first {
-            Some((&(deadline, _), entry)) if deadline <= Some(now) => {
-                return NextDeadline::Reached(entry.clone());
-            }
-            first => first.and_then(|(&(deadline, _), _)| deadline),
-        };
-        // A planned wake-up is kept even if its claim has gone, or each short hold would wake the thread.
-        let planned = self.wakes_at.filter(|&time| time > now);
-        self.wakes_at = planned.into_iter().chain(deadline).min();
-        self.wakes_at.map_or(NextDeadline::None, NextDeadline::At)
-    }
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use futures_util::future::join_all;
 
-use super::hold::Hold;
+use super::hold::{Hold, PerName};
 use super::shared::{ClaimRef, worst_of};
 use super::ticket::Ticket;
 use super::ticket_requests::TicketRequests;
@@ -37,14 +37,14 @@ use crate::{Error, Result};
 /// ```
 #[must_use = "the lock is released when its guard is dropped"]
 pub struct Guard {
-    claims: Vec<ClaimRef>,
+    claims: PerName<ClaimRef>,
     hold: Hold,
     /// Whether a release or a drop leaves the rest of the minimum hold in the store.
     pub(super) keeps_min_hold: bool,
 }
 
 impl Guard {
-    pub(super) fn new(claims: Vec<ClaimRef>, hold: Hold) -> Self {
+    pub(super) fn new(claims: PerName<ClaimRef>, hold: Hold) -> Self {
         Self {
             claims,
             hold,
@@ -109,6 +109,9 @@ impl Guard {
     pub async fn release(mut self) -> Result<()> {
         self.end();
         let within = self.hold.shared().timeout;
+        if self.claims.len() == 1 {
+            return self.claims.remove(0).release(within).await;
+        }
         worst_of(join_all(self.claims.drain(..).map(|claim| claim.release(within))).await)
     }
 
@@ -170,7 +173,13 @@ impl Guard {
         let ticket = TicketRequests::new(shared).issue(&entries).await?;
         // A name may have been lost or re-entered while the store answered.
         self.check_can_be_ticket()?;
-        let detached = Vec::from_iter(self.claims.extract_if(.., ClaimRef::detach));
+        let mut detached = Vec::new();
+        for mut claim in std::mem::take(&mut self.claims) {
+            match claim.detach() {
+                true => detached.push(claim),
+                false => self.claims.push(claim),
+            }
+        }
         let Some(kept) = self.claims.first() else {
             return Ok(ticket);
         };

@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::{select_all, try_join_all};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::claim_state::{Ending, Event};
@@ -45,10 +46,13 @@ use crate::{Error, Result, Token};
 #[derive(Clone)]
 pub struct Hold(Arc<Inner>);
 
+/// An item for each of a guard's names. The usual single one takes no allocation.
+pub(super) type PerName<T> = SmallVec<[T; 1]>;
+
 struct Inner {
     shared: Arc<Shared>,
     /// At least one, in the order in which the caller listed the names.
-    locks: Vec<(Arc<Entry>, Token)>,
+    locks: PerName<(Arc<Entry>, Token)>,
     owner: OnceLock<Owner>,
     /// This guard has gone, though its owner may hold on through another.
     released: AtomicBool,
@@ -58,7 +62,7 @@ impl Hold {
     pub(super) fn new(
         shared: Arc<Shared>,
         owner: Option<Owner>,
-        locks: Vec<(Arc<Entry>, Token)>,
+        locks: PerName<(Arc<Entry>, Token)>,
     ) -> Self {
         let owner = owner.map(OnceLock::from).unwrap_or_default();
         Self(Arc::new(Inner {

@@ -65,14 +65,18 @@ impl LocalQueues {
 }
 
 impl LocalQueue {
-    pub(super) async fn wait_permit(&self, mode: Mode) -> WaitPermit<'_> {
-        let nobody_ahead = self.joining.available_permits() == MAX_WAITING_IN_STORE;
-        if nobody_ahead && let Ok(place) = self.places_in_store.try_acquire() {
-            return WaitPermit {
-                _place: place,
-                joining: None,
-            };
+    /// A permit, if nobody is ahead and the store has a place.
+    pub(super) fn try_wait_permit(&self) -> Option<WaitPermit<'_>> {
+        if self.joining.available_permits() < MAX_WAITING_IN_STORE {
+            return None;
         }
+        Some(WaitPermit {
+            _place: self.places_in_store.try_acquire().ok()?,
+            joining: None,
+        })
+    }
+
+    pub(super) async fn wait_permit(&self, mode: Mode) -> WaitPermit<'_> {
         // As many join at once as could hold together, so an exclusive claim joins alone.
         let permits = MAX_WAITING_IN_STORE.div_ceil(mode.capacity()) as u32;
         let joining = self.joining.acquire_many(permits).await.ok();

@@ -409,8 +409,7 @@ impl Lock {
                     .iter()
                     .map(|one| (one.claim.entry.clone(), one.token))
                     .collect();
-                let mut claims = Vec::with_capacity(taken.len());
-                claims.extend(taken.into_iter().map(|one| one.claim));
+                let claims = taken.into_iter().map(|one| one.claim).collect();
                 Ok(Guard::new(
                     claims,
                     Hold::new(self.shared, self.owner, locks),

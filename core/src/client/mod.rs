@@ -30,6 +30,7 @@ mod owner;
 mod ticket;
 mod wait;
 
+mod schedule;
 mod shared;
 
 mod watchdog_store;

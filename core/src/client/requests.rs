@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::admission::{Admission, Class, Permit, no_answer};
+use super::admission::{Admission, Class, Permit};
 use super::claim_state::Failure;
 use super::outage_log::OutageLog;
 use super::telemetry;
@@ -61,7 +61,10 @@ impl Requests {
         until: Instant,
         mut request: impl FnMut(Instant) -> F,
     ) -> Result<Answer<T>> {
-        let mut permit = self.admit_first_try(class, until).await?;
+        let mut permit = match self.admission.try_admit(class) {
+            Some(permit) => permit,
+            None => Box::pin(self.wait_for_admission(class, until)).await?,
+        };
         let (mut backoff, mut resent, mut last_error) = (Backoff::default(), false, None);
         loop {
             let sent = permit.sent;
@@ -104,7 +107,7 @@ impl Requests {
 
     /// In a long queue every request would leave just before its deadline, and none would be
     /// answered in time. So one that cannot leave early enough does not leave at all.
-    async fn admit_first_try(&self, class: Class, until: Instant) -> Result<Permit> {
+    async fn wait_for_admission(&self, class: Class, until: Instant) -> Result<Permit> {
         let began = Instant::now();
         let leave_by = until - MIN_TRY_TIMEOUT.min((until - began) / 2);
         if let Ok(permit) = timeout_at(leave_by, self.admission.admit(class)).await {
@@ -148,7 +151,7 @@ impl Requests {
                 in_flight.note_answer();
                 (Failure::Refused, error)
             }
-            Err(_) => (Failure::TimedOut, no_answer()),
+            Err(_) => (Failure::TimedOut, Error::no_answer()),
         };
         telemetry::request_failed(&error);
         Err((failure, error))
@@ -175,7 +178,7 @@ impl Drop for InFlight<'_> {
         if self.ended || self.permit.sent.elapsed() < MIN_TRY_TIMEOUT {
             return;
         }
-        let error = no_answer();
+        let error = Error::no_answer();
         if self.permit.note_failure(&error) || self.permit.class == Class::Retry {
             self.requests
                 .outage_log

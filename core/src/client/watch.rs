@@ -100,7 +100,7 @@ impl Reader {
         loop {
             let state = self.next_published().await?;
             let state = state
-                .and_then(|lock| self.client.with_token_base(lock))
+                .and_then(|lock| lock.raised_by(self.client.shared.token_base))
                 .map_err(|error| error.about(&self.name));
             // A slow reader may have missed a change and its reversal.
             if !is_same(&self.last, &state) {

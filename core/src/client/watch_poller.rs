@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::admission::{Class, no_answer};
+use super::admission::Class;
 use super::shared::Shared;
 use super::timing::MIN_TRY_TIMEOUT;
-use crate::backend::Claim;
-use crate::{ClaimStatus, ErrorKind, LockStatus, Name, Result, Token};
+use crate::backend::{Claim, NAMES_PER_READ};
+use crate::{ClaimStatus, Error, ErrorKind, LockStatus, Name, Result, Token};
 
 /// The interval grows with the number of watches. A new holder must be seen within a second, and
 /// the longest interval leaves half of that for the read.
@@ -27,8 +27,6 @@ const MAX_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A read that goes unanswered this long is reported as an outage, though it is still awaited.
 const OUTAGE_AFTER: Duration = Duration::from_millis(1500);
-
-const NAMES_PER_READ: usize = 250;
 
 /// `None` until the first read has ended.
 pub(super) type Latest = Option<Result<LockStatus>>;
@@ -154,7 +152,7 @@ impl Batch {
         if let Ok(answer) = timeout(OUTAGE_AFTER, &mut sending).await {
             return answer;
         }
-        let cause = last_error.lock().take().unwrap_or_else(no_answer);
+        let cause = last_error.lock().take().unwrap_or_else(Error::no_answer);
         self.publish(std::iter::repeat(Err(cause)));
         sending.await
     }

@@ -178,13 +178,8 @@ impl Move {
             for mut lock in page.locks {
                 lock.holders.retain(|claim| !is_old_part(claim));
                 lock.waiters.retain(|claim| !is_old_part(claim));
-                for token in
-                    (lock.holders.iter_mut().chain(&mut lock.waiters)).flat_map(|it| &mut it.token)
-                {
-                    *token = token.raised_by(old.token_base())?;
-                }
                 if !lock.holders.is_empty() || !lock.waiters.is_empty() {
-                    found.insert(lock.name.clone(), lock);
+                    found.insert(lock.name.clone(), lock.raised_by(old.token_base())?);
                 }
             }
             cursor = page.next;

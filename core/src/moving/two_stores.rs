@@ -14,13 +14,11 @@ use super::markers::{MarkerReader, MoveStep};
 use super::part::{NEW_PARTS, Part, Tokens};
 use super::records::{Record, Records};
 use crate::backend::{
-    Acquired, Batcher, Claim, DIAL_TIMEOUT, Grant, Page, Place, Release, Released, Renewal,
-    Renewed, StoreIdentity, Wake, async_trait, within,
+    Acquired, Batcher, Claim, DIAL_TIMEOUT, Grant, NAMES_PER_READ, Page, Place, Release, Released,
+    Renewal, Renewed, StoreIdentity, Wake, async_trait, within,
 };
 use crate::{DistLock, Error, ErrorKind, Limits, LockStatus, Name, Result};
 
-/// What [`DistLock::inspect_many`] takes.
-const NAMES_PER_READ: usize = 250;
 const MARKER_READS_AT_ONCE: usize = 2;
 
 /// Takes each lock in an old store and then in a new one, so it excludes the clients of either.

@@ -1,6 +1,8 @@
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -40,7 +42,7 @@ async fn requests_that_wait_together_travel_together() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lone_caller_keeps_its_lane_and_leaves_the_other_free() {
+async fn a_lone_caller_takes_one_lane_and_leaves_the_other_free() {
     let batcher = Batcher::new(Doubler::default(), 2, 10);
     let tasks = tokio::runtime::Handle::current().metrics();
     assert_eq!(batcher.submit(1).await.unwrap(), 2);
@@ -51,6 +53,43 @@ async fn a_lone_caller_keeps_its_lane_and_leaves_the_other_free() {
     );
     assert_eq!(tasks.num_alive_tasks(), 1);
     assert_eq!(batcher.submit(2).await.unwrap(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_callers_that_start_apart_come_to_share_batches() {
+    let batcher = Batcher::new(Doubler::default(), 1, 10);
+    let twice = async |number, delay| {
+        sleep(delay).await;
+        batcher.submit(number).await.unwrap();
+        batcher.submit(number).await.unwrap();
+    };
+    tokio::join!(twice(1, Duration::ZERO), twice(2, ROUND_TRIP / 2));
+    assert_eq!(*batcher.carrier().0.lock(), [vec![1], vec![2, 1], vec![2]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_carries_its_request_needs_no_task_and_holds_up_nobody() {
+    let batcher = Batcher::new(Doubler::default(), 1, 10);
+    let tasks = tokio::runtime::Handle::current().metrics();
+    let mut neglected = pin!(batcher.carry_or_submit(1));
+    assert!(neglected.as_mut().now_or_never().is_none());
+    assert_eq!(tasks.num_alive_tasks(), 0);
+
+    let others = try_join_all([2, 3].map(|number| batcher.carry_or_submit(number)));
+    assert_eq!(others.await.unwrap(), [4, 6]);
+    assert_eq!(neglected.await.unwrap(), 2);
+    assert_eq!(*batcher.carrier().0.lock(), [vec![1], vec![2, 3]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_finishes_what_a_cancelled_caller_was_carrying() {
+    let batcher = Batcher::new(Doubler::default(), 1, 10);
+    let tasks = tokio::runtime::Handle::current().metrics();
+    assert!(batcher.carry_or_submit(1).now_or_never().is_none());
+    sleep(ROUND_TRIP / 2).await;
+    assert_eq!(tasks.num_alive_tasks(), 1);
+    sleep(ROUND_TRIP).await;
+    assert_eq!(tasks.num_alive_tasks(), 0);
 }
 
 #[tokio::test(start_paused = true)]

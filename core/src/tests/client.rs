@@ -208,7 +208,7 @@ async fn the_warning_comes_before_the_loss() -> Result<()> {
     let last_renewal = std::error::Error::source(&loss).unwrap().to_string();
     assert_eq!(
         (loss.kind(), &*last_renewal),
-        (ErrorKind::Lost, "store unavailable: no answer in time")
+        (ErrorKind::Lost, "store unavailable: no answer came in time")
     );
     assert!(!store.store.list("", None).await?.locks.is_empty());
     Ok(())
