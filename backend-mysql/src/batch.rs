@@ -1,18 +1,17 @@
 //! A batch of jobs as one packet and one commit.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use distlock_core::backend::{
-    Batcher, Carrier, Claim, ClaimId, ManagedConnection, Priority, async_trait,
-};
+use distlock_core::backend::{Batcher, Carrier, Claim, ManagedConnection, Priority, async_trait};
 use distlock_core::{Name, Result};
 use sqlx::mysql::MySqlRow;
 
+use crate::change::Changes;
 use crate::connection::{Connection, MySqlDialer, Packet, Position, REQUIRE_WRITABLE};
 use crate::error::{from_driver, is_contention, table_locked};
-use crate::layout::{Namespace, RowKey};
+use crate::layout::{Change, Namespace, RowKey};
 use crate::named_locks::NamedLocks;
 use crate::read::{Extent, Reads, View};
 use crate::sweep::{self, Sweeper};
@@ -64,15 +63,9 @@ pub(crate) enum Step {
         /// Rows to delete first, if they are still expired.
         expired: Vec<RowKey>,
     },
-    Change {
-        row: (Name, ClaimId),
-        sql: String,
-    },
+    Extend(Change),
     /// A change after which the claim's named lock is released.
-    Remove {
-        row: (Name, ClaimId),
-        sql: String,
-    },
+    Remove(Change),
     /// A statement of its own, after the batch's transaction.
     Select(String),
     /// A select that only sets the pace of a poll, so that even a replica's answer does no harm.
@@ -80,7 +73,7 @@ pub(crate) enum Step {
 }
 
 pub(crate) struct Done {
-    /// Whether the change or removal found its row.
+    /// Whether the extension or removal found its row.
     pub(crate) matched: bool,
     pub(crate) selected: Vec<MySqlRow>,
     /// One for each of the job's reads.
@@ -152,15 +145,17 @@ impl PacketCarrier {
             self.sweeper.found(&outcomes[at].rows);
         }
         let views = plan.reads.views(&outcomes);
-        let done = |(job, step): (&Job, Option<Position>)| Done {
-            matched: step.is_some_and(|at| outcomes[at].rows_matched > 0),
-            selected: step.map_or(Vec::new(), |at| std::mem::take(&mut outcomes[at].rows)),
+        let matched = plan.changes.matched(&outcomes);
+        let done = |(index, job): (usize, &Job)| Done {
+            matched: matched.contains(&index),
+            selected: (plan.selects.get(&index))
+                .map_or(Vec::new(), |&at| std::mem::take(&mut outcomes[at].rows)),
             views: (job.reads.iter().map(|(name, _)| views[name].clone())).collect(),
         };
-        Ok(jobs.iter().zip(plan.steps).map(done).collect())
+        Ok(jobs.iter().enumerate().map(done).collect())
     }
 
-    fn plan(&self, jobs: &[Job], named_locks: &mut NamedLocks) -> (Packet, Plan) {
+    fn plan<'a>(&self, jobs: &'a [Job], named_locks: &mut NamedLocks) -> (Packet, Plan<'a>) {
         let (mut packet, mut plan) = (Packet::default(), Plan::default());
         let mut claims = Vec::new();
         let mut to_delete = self.sweeper.take_found();
@@ -173,20 +168,19 @@ impl PacketCarrier {
                     claims.push(claim);
                     to_delete.extend(expired.iter().cloned());
                 }
-                Some(Step::Change { row, sql }) => {
-                    changes.push((row, index, sql));
+                Some(Step::Extend(change)) => {
+                    changes.push((change, index));
                     renews = true;
                 }
-                Some(Step::Remove { row, sql }) => {
-                    changes.push((row, index, sql));
-                    named_locks.release_later(row.1);
+                Some(Step::Remove(change)) => {
+                    changes.push((change, index));
+                    named_locks.release_later(change.id);
                 }
                 Some(Step::Select(sql) | Step::Estimate(sql)) => selects.push((index, sql)),
                 None => {}
             }
             (job.reads.iter()).for_each(|(name, extent)| plan.reads.want(name, *extent));
         }
-        plan.steps = vec![None; jobs.len()];
 
         // Before the rows, so that whoever reads a claim finds its named lock.
         packet.extend(named_locks.take(claims.iter().map(|claim| claim.id())));
@@ -202,20 +196,13 @@ impl PacketCarrier {
         if !to_delete.is_empty() {
             packet.push(sweep::delete(&to_delete));
         }
-        // One order for all batches makes deadlocks rare.
-        changes.sort();
         // Adding locks counters, which other clients wait for until the commit. So it comes last,
         // except for changes to the very claims that it adds.
         let added: HashSet<_> = claims.iter().map(|claim| claim.id()).collect();
-        let (after, before) = (changes.into_iter()).partition(|(row, ..)| added.contains(&row.1));
-        let mut push_changes = |packet: &mut Packet, changes: Vec<_>| {
-            for (_, index, sql) in changes {
-                plan.steps[index] = Some(packet.push(sql));
-            }
-        };
-        push_changes(&mut packet, before);
+        let (after, before) = (changes.into_iter()).partition(|(it, _)| added.contains(&it.id));
+        plan.changes.push_to(&mut packet, before);
         packet.extend(self.namespace.add(&claims));
-        push_changes(&mut packet, after);
+        plan.changes.push_to(&mut packet, after);
         // Asked again, because a commit made after a demotion may never reach the new primary.
         if transaction {
             packet.push("COMMIT");
@@ -229,7 +216,7 @@ impl PacketCarrier {
         plan.named_locks_released = count;
         plan.reads.push_to(&mut packet, &self.namespace);
         for (index, sql) in selects {
-            plan.steps[index] = Some(packet.push(sql));
+            plan.selects.insert(index, packet.push(sql));
         }
         if !claims.is_empty() {
             plan.search = self.sweeper.search().map(|sql| packet.push(sql));
@@ -240,8 +227,10 @@ impl PacketCarrier {
 
 /// Where in a packet's outcomes the answers are.
 #[derive(Default)]
-struct Plan {
-    steps: Vec<Option<Position>>,
+struct Plan<'a> {
+    changes: Changes<'a>,
+    /// By the number of their job.
+    selects: HashMap<usize, Position>,
     reads: Reads,
     search: Option<Position>,
     named_locks_released: usize,
@@ -260,8 +249,8 @@ impl Carrier for PacketCarrier {
 
     fn priority(&self, job: &Job) -> Priority {
         match job.step {
-            Some(Step::Change { .. }) => Priority::Renewal,
-            Some(Step::Remove { .. }) => Priority::Release,
+            Some(Step::Extend(_)) => Priority::Renewal,
+            Some(Step::Remove(_)) => Priority::Release,
             _ => Priority::Other,
         }
     }

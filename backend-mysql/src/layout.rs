@@ -16,7 +16,7 @@ pub(crate) const VERSION: i64 = 1;
 pub(crate) const NOW: &str = "UTC_TIMESTAMP(6)";
 
 /// Writers find their rows by the primary key alone. Through another index they would lock others'.
-const BY_KEY: &str = "distlock_claims FORCE INDEX (PRIMARY)";
+pub(crate) const BY_KEY: &str = "distlock_claims FORCE INDEX (PRIMARY)";
 
 /// Bytes as a literal that means the same under every `sql_mode` and character set.
 pub(crate) struct Hex<T>(pub(crate) T);
@@ -32,7 +32,11 @@ fn from_now(time: Duration) -> String {
 }
 
 pub(crate) fn delete(condition: &str) -> String {
-    format!("DELETE distlock_claims FROM {BY_KEY} WHERE {condition}")
+    format!("{} WHERE {condition}", delete_action())
+}
+
+fn delete_action() -> String {
+    format!("DELETE distlock_claims FROM {BY_KEY}")
 }
 
 /// The condition that picks one row.
@@ -40,10 +44,11 @@ pub(crate) fn delete(condition: &str) -> String {
 pub(crate) struct RowKey(String);
 
 impl RowKey {
+    /// Rows seldom share a name, so a long `OR` of these is quickest if that is compared first.
     pub(crate) fn new(namespace: &[u8], name: &[u8], id: &[u8]) -> Self {
         let (namespace, name, id) = (Hex(namespace), Hex(name), Hex(id));
         Self(format!(
-            "namespace = {namespace} AND name = {name} AND id = {id}"
+            "name = {name} AND id = {id} AND namespace = {namespace}"
         ))
     }
 }
@@ -51,6 +56,26 @@ impl RowKey {
 impl Display for RowKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
+    }
+}
+
+/// A change to one claim's row. It is made only if the claim is live.
+pub(crate) struct Change {
+    /// The statement, up to its `WHERE`.
+    pub(crate) action: String,
+    pub(crate) row: RowKey,
+    pub(crate) id: ClaimId,
+    /// If given, the claim must also have this token, and not have been released.
+    token: Option<Token>,
+}
+
+impl Change {
+    /// Picks the row, whether or not it has expired.
+    pub(crate) fn condition(&self) -> String {
+        match self.token {
+            Some(token) => format!("{} AND token = {token} AND hold_count > 0", self.row),
+            None => self.row.to_string(),
+        }
     }
 }
 
@@ -83,8 +108,13 @@ impl Namespace {
         )
     }
 
-    fn live_claim(&self, name: &Name, id: ClaimId) -> String {
-        format!("{} AND expires_at > {NOW}", self.row(name, id))
+    fn change(&self, name: &Name, id: ClaimId, action: String) -> Change {
+        Change {
+            action,
+            row: self.row(name, id),
+            id,
+            token: None,
+        }
     }
 
     /// Adds the claims that are new, and extends the others. Must run in one transaction.
@@ -164,40 +194,38 @@ impl Namespace {
         )
     }
 
-    /// Matches a row only if the claim is live, has this token and was not released.
     pub(crate) fn extend(
         &self,
         claim: &Claim,
         token: Token,
         lease: Duration,
         hold_count: Option<u32>,
-    ) -> String {
-        format!(
-            "UPDATE {BY_KEY} SET expires_at = GREATEST(expires_at, {}){} \
-             WHERE {} AND token = {token} AND hold_count > 0",
+    ) -> Change {
+        let action = format!(
+            "UPDATE {BY_KEY} SET expires_at = GREATEST(expires_at, {}){}",
             from_now(lease),
             hold_count.map_or(String::new(), |count| format!(", hold_count = {count}")),
-            self.live_claim(claim.name(), claim.id()),
-        )
+        );
+        Change {
+            token: Some(token),
+            ..self.change(claim.name(), claim.id(), action)
+        }
     }
 
-    /// Matches a row only if the claim was live.
-    pub(crate) fn release(&self, release: &Release) -> String {
+    pub(crate) fn release(&self, release: &Release) -> Change {
         let (name, id) = (release.claim.name(), release.claim.id());
         if release.keep_for.is_zero() {
             return self.delete(name, id);
         }
-        format!(
-            "UPDATE {BY_KEY} \
-             SET expires_at = IF(hold_count > 0, {}, expires_at), hold_count = 0 WHERE {}",
+        let action = format!(
+            "UPDATE {BY_KEY} SET expires_at = IF(hold_count > 0, {}, expires_at), hold_count = 0",
             from_now(release.keep_for),
-            self.live_claim(name, id),
-        )
+        );
+        self.change(name, id, action)
     }
 
-    /// Matches a row only if the claim was live.
-    pub(crate) fn delete(&self, name: &Name, id: ClaimId) -> String {
-        delete(&self.live_claim(name, id))
+    pub(crate) fn delete(&self, name: &Name, id: ClaimId) -> Change {
+        self.change(name, id, delete_action())
     }
 }
 

@@ -17,6 +17,7 @@
 //! - A transaction is one packet, so a client that stalls holds no row lock.
 
 mod batch;
+mod change;
 mod connection;
 mod error;
 mod inspect;

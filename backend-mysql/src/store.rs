@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use distlock_core::backend::{
-    Acquired, Claim, ClaimId, Grant, LazyStore, Login, ManagedConnection, Marker, Page, Poller,
-    Release, Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
+    Acquired, Claim, Grant, LazyStore, Login, ManagedConnection, Marker, Page, Poller, Release,
+    Released, Renewal, Renewed, Scope, StoreIdentity, StoreUrl, async_trait,
 };
 use distlock_core::{DistLock, Limits, LockStatus, Name, Result, Token};
 use sqlx::mysql::MySqlConnectOptions;
@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 
 use crate::batch::{Batches, Job, PacketCarrier, Step, select};
 use crate::connection::MySqlDialer;
-use crate::layout::{Namespace, RowKey};
+use crate::layout::{Change, Namespace, RowKey};
 use crate::options::Options;
 use crate::read::{Extent, View};
 use crate::wake::Waker;
@@ -157,16 +157,12 @@ impl MySqlStore {
         lease: Duration,
         hold_count: Option<u32>,
     ) -> Result<bool> {
-        let step = Step::Change {
-            row: (claim.name().clone(), claim.id()),
-            sql: self.namespace().extend(claim, token, lease, hold_count),
-        };
+        let step = Step::Extend(self.namespace().extend(claim, token, lease, hold_count));
         Ok(self.batches.submit(step.into()).await?.matched)
     }
 
-    async fn remove(&self, name: &Name, id: ClaimId, sql: String) -> Result<Released> {
-        let row = (name.clone(), id);
-        let step = Some(Step::Remove { row, sql });
+    async fn remove(&self, name: &Name, change: Change) -> Result<Released> {
+        let (id, step) = (change.id, Some(Step::Remove(change)));
         let any_waiter = !self.waker.waiters.is_empty();
         let reads = Vec::from_iter(any_waiter.then(|| (name.clone(), Extent::Head)));
         let done = self.batches.submit(Job { step, reads }).await?;
@@ -215,8 +211,8 @@ impl DistLock for MySqlStore {
     }
 
     async fn release(&self, release: &Release) -> Result<Released> {
-        let (claim, sql) = (&release.claim, self.namespace().release(release));
-        self.remove(claim.name(), claim.id(), sql).await
+        let change = self.namespace().release(release);
+        self.remove(release.claim.name(), change).await
     }
 
     fn limits(&self) -> Limits {
@@ -270,8 +266,7 @@ impl DistLock for MySqlStore {
         let Ok(id) = claim_id.parse() else {
             return Ok(Released::Gone);
         };
-        let sql = self.namespace().delete(name, id);
-        self.remove(name, id, sql).await
+        self.remove(name, self.namespace().delete(name, id)).await
     }
 
     async fn warnings(&self) -> Result<Vec<String>> {

@@ -152,7 +152,7 @@ impl Waker {
             (self.batches.upgrade()).ok_or_else(|| Error::unavailable("the store is closed"))?;
         let Ok(done) = timeout(ANSWER_WITHIN, batches.submit(job)).await else {
             batches.carrier().connection.reconnect();
-            return Err(Error::unavailable("no answer came in time"));
+            return Err(Error::no_answer());
         };
         done
     }

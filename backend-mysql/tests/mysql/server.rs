@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use distlock_conformance::{Context, Direction, Fault, Target};
-use distlock_core::backend::{Acquired, Release, Renewal, Renewed};
+use distlock_core::backend::{Acquired, Release, Released, Renewal, Renewed};
 use distlock_core::{ErrorKind, Mode};
 use distlock_testbed::Testbed;
+use futures_util::future::try_join_all;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
 
@@ -42,6 +43,10 @@ pub(crate) fn cases(target: Target<Testbed>) -> Target<Testbed> {
         .case(
             "server::a_lock_wait_timeout_does_not_surface",
             a_lock_wait_timeout_does_not_surface,
+        )
+        .case(
+            "server::changes_that_share_a_statement_wait_for_no_other_row",
+            changes_that_share_a_statement_wait_for_no_other_row,
         )
         .case(
             "server::a_renewal_that_commits_late_keeps_the_lock",
@@ -181,6 +186,38 @@ async fn a_renewal_that_commits_late_keeps_the_lock(
     committed?;
     assert!(matches!(answer?, Acquired::Queued(_)));
     Ok(())
+}
+
+/// In so small a table, the planner could find a scan cheaper than a look-up for each row.
+async fn changes_that_share_a_statement_wait_for_no_other_row(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (database, url) = empty_database(&cx, &testbed, "ALL").await?;
+    let (store, mut renewals) = (cx.open(&url).await?, Vec::new());
+    for name in 0..20 {
+        let claim = claim(&name.to_string(), Mode::Exclusive)?;
+        let Acquired::Granted(grant) = store.acquire(&claim).await? else {
+            anyhow::bail!("a free lock was not granted");
+        };
+        renewals.push(Renewal::new(claim, grant.token, 1));
+    }
+    let locked = renewals.remove(5).claim;
+    let relabel = format!(
+        "UPDATE {database}.distlock_claims SET label = 'other' \
+         WHERE namespace = '{}' AND name = '5' AND id = '{}'",
+        cx.namespace(),
+        locked.id(),
+    );
+    let other = OtherSession::begin(&testbed, &relabel).await?;
+
+    let renewed = try_join_all(renewals.iter().map(|it| store.renew(it))).await?;
+    assert!(!renewed.contains(&Renewed::Gone));
+    let release = |it: &Renewal| Release::new(it.claim.clone(), Duration::ZERO);
+    let releases = Vec::from_iter(renewals.iter().map(release));
+    let released = try_join_all(releases.iter().map(|it| store.release(it))).await?;
+    assert!(!released.contains(&Released::Gone));
+    other.commit_slowly().await
 }
 
 async fn a_client_that_stalls_in_a_lock_wait_keeps_no_rows(
