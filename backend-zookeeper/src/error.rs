@@ -26,7 +26,7 @@ pub(crate) fn translate(error: ZkError) -> Error {
             Error::unavailable("a hard quota above the lock is used up; raise it with setquota")
         }
         ZkError::Throttled => Error::unavailable("it is overloaded"),
-        ZkError::Timeout => Error::unavailable("no answer came in time"),
+        ZkError::Timeout => Error::no_answer(),
         ZkError::ConnectionLoss | ZkError::Custom(_) => Error::unavailable("the connection broke"),
         _ => Error::unavailable("the request failed"),
     }

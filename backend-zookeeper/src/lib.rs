@@ -26,6 +26,7 @@ mod digest;
 mod driver_task;
 mod enqueue;
 mod error;
+mod executor;
 mod heartbeat;
 mod inspect;
 mod layout;

@@ -119,7 +119,8 @@ impl OwnClaim {
         let now = Instant::now();
         self.released_in_time |= !self.is_due(now);
         self.deadline = self.deadline.min(now);
-        self.watches = Watches::default();
+        // Dropping a watch sends a request, which the deletion would have to wait behind.
+        let _kept_until_deleted = mem::take(&mut self.watches);
         if !self.may_have_node() {
             return Ok(Released::Gone);
         }
@@ -171,6 +172,10 @@ impl OwnClaim {
         let path = node.path(context, &self.claim);
         let (lock, own_name) = path.rsplit_once('/').unwrap_or_default();
         while !self.holds && !self.watches.are_pending() {
+            if self.watches.has_become_first(&path) {
+                self.holds = true;
+                break;
+            }
             let listing = connection.ask(connection.client.get_children(lock)).await;
             let Some((children, stat)) = found(listing)? else {
                 return Ok(None);
@@ -188,7 +193,12 @@ impl OwnClaim {
             if !self.holds && !self.claim.queues() {
                 return Ok(None);
             }
-            let watches = mem::take(&mut self.watches).move_to(connection, lock, blockers);
+            // The second in a queue watches its own node too, and then needs no further listing.
+            let watched = match place {
+                1 if !self.holds => &queue[..=place],
+                _ => blockers,
+            };
+            let watches = mem::take(&mut self.watches).move_to(connection, lock, watched);
             self.watches = watches.await?.unwrap_or_default();
         }
         Ok(Some(node.token))

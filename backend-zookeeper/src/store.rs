@@ -9,7 +9,8 @@ use distlock_core::backend::{
     Wake, async_trait,
 };
 use distlock_core::{DistLock, Error, Limits, LockStatus, Name, Result};
-use tokio::runtime::{Builder, Handle};
+use futures_util::FutureExt;
+use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 use zookeeper_client::{Acls, Connector};
 
@@ -17,6 +18,7 @@ use crate::bounds::Bounds;
 use crate::claims::Claims;
 use crate::connection::Connection;
 use crate::context::Context;
+use crate::executor::Executor;
 use crate::inspect::{Lister, evict, inspect};
 use crate::layout::Layout;
 use crate::marker;
@@ -31,7 +33,7 @@ use crate::warnings::warnings;
 /// release it. The sessions run on a thread of the store's own, so they outlast a runtime that is
 /// blocked or shut down.
 pub struct ZooKeeperStore {
-    runtime: Handle,
+    executor: Executor,
     claims: Arc<Claims>,
     lister: Arc<Lister>,
     scope: Scope,
@@ -78,7 +80,8 @@ impl ZooKeeperStore {
         let thread = move || match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime.block_on(async {
                 let opened = open(options, layout).await;
-                _ = report.send(opened.clone().map(|claims| (Handle::current(), claims)));
+                let started = |claims| (Executor::start(), claims);
+                _ = report.send(opened.clone().map(started));
                 if let Ok(claims) = opened {
                     claims.sweep_until(dropped).await;
                 }
@@ -87,9 +90,9 @@ impl ZooKeeperStore {
         };
         let builder = std::thread::Builder::new().name("distlock-zookeeper".into());
         builder.spawn(thread).map_err(no_thread)?;
-        let (runtime, claims) = started.await.map_err(no_thread)??;
+        let (executor, claims) = started.await.map_err(no_thread)??;
         Ok(Self {
-            runtime,
+            executor,
             claims,
             lister: Arc::default(),
             scope,
@@ -103,8 +106,10 @@ impl ZooKeeperStore {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let task = self.runtime.spawn(request(self.claims.clone()));
-        task.await.map_err(no_thread)?
+        let (sender, outcome) = oneshot::channel();
+        let request = request(self.claims.clone());
+        self.executor.spawn(request.map(|it| _ = sender.send(it)));
+        outcome.await.map_err(no_thread)?
     }
 
     /// Like [`run`](Self::run), for a request that makes no claim and so can use any session.
@@ -126,7 +131,7 @@ impl ZooKeeperStore {
     fn wake(&self, claim: &Claim) -> impl Future<Output = Wake> + use<> {
         let (claims, id) = (self.claims.clone(), claim.id());
         let (mut sender, woken) = oneshot::channel();
-        self.runtime.spawn(async move {
+        self.executor.spawn(async move {
             tokio::select! {
                 wake = claims.wait(id) => { _ = sender.send(wake); }
                 () = sender.closed() => {}
@@ -199,7 +204,7 @@ impl DistLock for ZooKeeperStore {
     fn reconnect(&self) {
         // On the store's thread, so that no request starts on a connection while it is given up.
         let claims = self.claims.clone();
-        self.runtime
+        self.executor
             .spawn(async move { claims.context.pool.reconnect() });
     }
 

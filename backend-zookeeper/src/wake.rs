@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use distlock_core::{Mode, Result};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all, select_all};
+use zookeeper_client::EventType;
 
 use crate::connection::Connection;
 use crate::error::found;
@@ -23,12 +24,13 @@ pub(crate) fn blockers<'a>(ahead: &'a [ClaimNode<'a>], mode: Mode) -> &'a [Claim
     }
 }
 
-/// Ends when a node is deleted or the connection ends. Polled on the store's thread alone.
-type Watch = Shared<BoxFuture<'static, ()>>;
+/// Gives true when its node is deleted, and false when the connection ends. Polled on the store's
+/// thread alone.
+type Watch = Shared<BoxFuture<'static, bool>>;
 
 /// A waiting claim's watches, by path.
 #[derive(Default)]
-pub(crate) struct Watches(Vec<(String, Watch)>);
+pub(crate) struct Watches(Box<[(String, Watch)]>);
 
 impl Watches {
     /// Watches these children of `lock` and no others. `None` if one of them has gone already.
@@ -58,9 +60,16 @@ impl Watches {
         Ok(watches?.map(Self))
     }
 
-    /// Whether all that the claim waits for were still there at the connection's latest reply.
+    /// Whether all the watched nodes were still there at the connection's latest reply.
     pub(crate) fn are_pending(&self) -> bool {
         !self.0.is_empty() && !self.0.iter().any(|(_, watch)| has_fired(watch))
+    }
+
+    /// Whether these are the two watches of a claim that was second in its queue, and the first node
+    /// went while the claim's own was still there. Events arrive in the order of the changes.
+    pub(crate) fn has_become_first(&self, own_path: &str) -> bool {
+        matches!(&*self.0, [(_, first), (path, own)]
+            if path == own_path && outcome(first) == Some(true) && !has_fired(own))
     }
 
     /// Ends once one of them fires.
@@ -75,10 +84,12 @@ impl Watches {
 }
 
 fn has_fired(watch: &Watch) -> bool {
+    outcome(watch).is_some()
+}
+
+fn outcome(watch: &Watch) -> Option<bool> {
     // Unconstrained, or a task that has used up its tokio budget would see nothing.
-    tokio::task::unconstrained(watch.clone())
-        .now_or_never()
-        .is_some()
+    tokio::task::unconstrained(watch.clone()).now_or_never()
 }
 
 async fn watch(connection: &Connection, path: &str) -> Result<Option<Watch>> {
@@ -92,8 +103,8 @@ async fn watch(connection: &Connection, path: &str) -> Result<Option<Watch>> {
         // In this order, because a watcher panics if it is polled after the driver has stopped.
         tokio::select! {
             biased;
-            () = tokio::task::unconstrained(task.stopped()) => {}
-            _ = watcher.changed() => {}
+            () = tokio::task::unconstrained(task.stopped()) => false,
+            event = watcher.changed() => event.event_type == EventType::NodeDeleted,
         }
     };
     Ok(Some(watch.boxed().shared()))

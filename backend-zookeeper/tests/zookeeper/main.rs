@@ -27,18 +27,7 @@ const CASES_AT_ONCE: u32 = 8;
 
 /// Servers with default limits, and quicker timers.
 fn testbed(setup: Setup) -> Testbed {
-    Testbed::new(setup).with_args([
-        // By default a lease is at least 4 s and expires up to 2 s late, and most cases wait some out.
-        "tickTime=200",
-        // These count in ticks, and would shrink with them.
-        "maxSessionTimeout=40000",
-        "initLimit=50",
-        "syncLimit=10",
-        // Cases wait for empty containers to go, by default for a minute. A collector that ran
-        // between each release and the next acquire would add round trips.
-        "-Dznode.container.checkIntervalMs=5000",
-        "-Dznode.container.maxPerMinute=6000000",
-    ])
+    Testbed::new(setup).with_quick_timers()
 }
 
 /// The whole suite, with its skipped cases pinned.
@@ -92,6 +81,8 @@ fn main() -> ExitCode {
         sessions::a_resent_acquire_finds_its_node,
         sessions::an_abandoned_acquire_leaves_no_node,
         sessions::a_failed_release_is_finished_later,
+        sessions::the_second_in_line_holds_without_a_request,
+        sessions::the_second_in_line_does_not_hold_once_its_node_is_gone,
         sessions::a_waiter_hears_only_of_what_it_waits_for,
         urls::a_chroot_can_have_a_comma,
         urls::a_server_is_reached_by_its_name,

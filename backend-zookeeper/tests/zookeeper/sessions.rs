@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use distlock_conformance::{Context, Direction, Fault};
-use distlock_core::backend::{Claim, Release, Released, Renewal};
+use distlock_core::backend::{Acquired, Claim, Release, Released, Renewal, Wake};
 use distlock_core::{DistLock, ErrorKind, Mode, Token};
 use distlock_testbed::Testbed;
 use tokio::time::{sleep, timeout};
@@ -161,6 +161,58 @@ pub(crate) async fn a_failed_release_is_finished_later(
     assert_eq!(children(&zk, &lock_path(&cx, "kept")).await?.len(), 1);
     // `Gone` would tell a client whose first try could not connect that it had lost the lock.
     assert_eq!(store.release(&release).await?, Released::Removed);
+    Ok(())
+}
+
+/// Has a new claim wait, and gives its token and what wakes it.
+async fn waiting(store: &dyn DistLock) -> Result<(Token, impl Future<Output = Wake> + use<>)> {
+    match store.acquire(&claim("job", Mode::Exclusive, LONG)?).await? {
+        Acquired::Queued(place) => {
+            Ok((place.token, place.into_wake().context("nothing wakes it")?))
+        }
+        other => bail!("a claim that should wait got {other:?}"),
+    }
+}
+
+pub(crate) async fn the_second_in_line_holds_without_a_request(
+    cx: Context,
+    _: Arc<Testbed>,
+) -> Result<()> {
+    let (link, holder) = (cx.link().await?, claim("job", Mode::Exclusive, LONG)?);
+    let (holders, waiters) = (cx.store().await?, cx.open(&link.url).await?);
+    place(&*holders, &holder).await?;
+    let (token, wake) = waiting(&*waiters).await?;
+
+    link.proxy.apply(Fault::Hold(Direction::Requests));
+    holders
+        .release(&Release::new(holder, Duration::ZERO))
+        .await?;
+    assert_eq!(timeout(PATIENCE, wake).await?, Wake::Granted(token));
+    link.proxy.restore();
+    Ok(())
+}
+
+pub(crate) async fn the_second_in_line_does_not_hold_once_its_node_is_gone(
+    cx: Context,
+    testbed: Arc<Testbed>,
+) -> Result<()> {
+    let (store, zk, lock) = (
+        cx.store().await?,
+        driver(&testbed).await?,
+        lock_path(&cx, "job"),
+    );
+    place(&*store, &claim("job", Mode::Exclusive, LONG)?).await?;
+    let (_, wake) = waiting(&*store).await?;
+
+    // In one transaction, the waiter's node first, so that it hears of both at once.
+    let mut nodes = children(&zk, &lock).await?;
+    nodes.sort_by(|a, b| b.rsplit('-').next().cmp(&a.rsplit('-').next()));
+    let mut deletions = zk.new_multi_writer();
+    for node in nodes {
+        deletions.add_delete(&format!("{lock}/{node}"), None)?;
+    }
+    deletions.commit().await?;
+    assert_eq!(timeout(PATIENCE, wake).await?, Wake::Recheck);
     Ok(())
 }
 
