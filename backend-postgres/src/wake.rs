@@ -200,7 +200,7 @@ impl Drop for Listening<'_> {
 impl QueueReader for Waker {
     const BUSY_PAUSE: Duration = Duration::from_millis(10);
     const IDLE_PAUSE: Duration = Duration::from_millis(50);
-    const FAR_PAUSE: Duration = Duration::from_millis(500);
+    const FAR_PAUSE: Duration = Duration::from_millis(750);
     const NEAR_TURNS: f64 = 8.0;
 
     async fn look(&self, names: Vec<Name>) -> Result<Vec<Queue>> {
