@@ -60,7 +60,7 @@ pub(crate) enum Workload {
     Exit,
     /// 20 and then 200 `distlock run` commands queue on one name
     Commands,
-    /// The size of PostgreSQL's tables through a million cycles, each on a new name
+    /// The size of PostgreSQL's tables through a million cycles or more, each on a new name
     TableSize,
 }
 

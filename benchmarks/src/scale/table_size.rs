@@ -1,9 +1,9 @@
 //! Whether autovacuum, with its defaults, keeps PostgreSQL's tables from growing without end.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use distlock::Client;
 use distlock_testbed::Testbed;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
@@ -13,8 +13,13 @@ use crate::stats::grouped;
 use crate::store::{Deployment, Store};
 
 const AT_ONCE: usize = 256;
-const SAMPLES: u64 = 5;
+/// The size is read after each step of this many cycles.
+const STEP: u64 = 20_000;
+/// Enough to show whether the size levels off. By default they come a minute apart.
+const VACUUMS: f64 = 6.0;
+const TIME_LIMIT: Duration = Duration::from_secs(900);
 
+/// Cycles at full speed until `cycles` are done and autovacuum has come several times.
 pub(super) async fn measure(
     store: Store,
     deployment: &Deployment,
@@ -30,20 +35,20 @@ pub(super) async fn measure(
         number(testbed, query).await
     };
     let (start, vacuums_before) = (Instant::now(), vacuums().await?);
-    let mut figures = Vec::new();
-    let cycles_by = |sample| u64::from(cycles) * sample / SAMPLES;
-    for sample in 1..=SAMPLES {
-        let done = cycles_by(sample);
-        cycle_each(&client, cycles_by(sample - 1)..done).await?;
-        let query = "SELECT sum(pg_total_relation_size(relid)) / 1e6 FROM pg_stat_user_tables \
-                     WHERE starts_with(relname, 'distlock_')";
-        let what = format!("MB with indexes after {} cycles", grouped(done));
-        figures.push(Figure::new(what, number(testbed, query).await?, None));
+    let (mut figures, mut done, mut vacuums_seen) = (Vec::new(), 0, 0.0);
+    while done < cycles.into() || vacuums_seen < VACUUMS {
+        ensure!(start.elapsed() < TIME_LIMIT, "autovacuum came too seldom");
+        cycle_each(&client, done..done + STEP).await?;
+        done += STEP;
+        let vacuums = vacuums().await? - vacuums_before;
+        if std::mem::replace(&mut vacuums_seen, vacuums) < vacuums {
+            let query = "SELECT sum(pg_total_relation_size(relid)) / 1e6 \
+                         FROM pg_stat_user_tables WHERE starts_with(relname, 'distlock_')";
+            let what = format!("MB after {} cycles, at vacuum {vacuums}", grouped(done));
+            figures.push(Figure::new(what, number(testbed, query).await?, None));
+        }
     }
-    figures.extend([
-        Figure::new("seconds", start.elapsed().as_secs_f64(), None),
-        Figure::new("autovacuum runs", vacuums().await? - vacuums_before, None),
-    ]);
+    figures.push(Figure::new("seconds", start.elapsed().as_secs_f64(), None));
     client.shutdown().await?;
     Ok(figures.into_iter().map(|it| it.under("tables")).collect())
 }
