@@ -87,8 +87,9 @@ struct Fields {
     name: Name,
     mode: Mode,
     label: Arc<str>,
-    lease: Duration,
-    min_hold: Duration,
+    /// In nanoseconds, which take half the memory of a `Duration`.
+    lease: u64,
+    min_hold: u64,
     created_at: SystemTime,
     fixed: bool,
     asked_fixed: bool,
@@ -112,8 +113,8 @@ impl Claim {
             name,
             mode,
             label,
-            lease,
-            min_hold: Duration::ZERO,
+            lease: nanos(lease),
+            min_hold: 0,
             created_at: SystemTime::now(),
             fixed: false,
             asked_fixed: false,
@@ -142,7 +143,7 @@ impl Claim {
     pub fn with_lease(mut self, lease: Duration) -> Self {
         // Most renewals change nothing, and need no copy.
         if lease != self.lease() {
-            Arc::make_mut(&mut self.0).lease = lease;
+            Arc::make_mut(&mut self.0).lease = nanos(lease);
         }
         self
     }
@@ -169,7 +170,7 @@ impl Claim {
     /// Sets [`min_hold`](Self::min_hold).
     #[must_use]
     pub fn with_min_hold(mut self, min_hold: Duration) -> Self {
-        Arc::make_mut(&mut self.0).min_hold = min_hold;
+        Arc::make_mut(&mut self.0).min_hold = nanos(min_hold);
         self
     }
 
@@ -236,21 +237,26 @@ impl Claim {
 
     /// How long the lock stays taken after the grant, whatever becomes of the holder.
     pub fn min_hold(&self) -> Duration {
-        self.0.min_hold
+        Duration::from_nanos(self.0.min_hold)
     }
 
     /// How long it lives after a renewal, in whole milliseconds.
     pub fn lease(&self) -> Duration {
-        self.0.lease
+        Duration::from_nanos(self.0.lease)
     }
 
     /// How long it lives after an `acquire` that finds it holding.
     pub fn granted_lease(&self) -> Duration {
-        self.0.lease.max(self.0.min_hold)
+        self.lease().max(self.min_hold())
     }
 
     /// How long it lives after an `acquire` that finds it waiting.
     pub fn waiting_lease(&self) -> Duration {
-        self.0.lease.min(Self::MAX_WAITING_LEASE)
+        self.lease().min(Self::MAX_WAITING_LEASE)
     }
+}
+
+/// The most is over 500 years, and far above any lease.
+fn nanos(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
 }

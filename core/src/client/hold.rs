@@ -53,7 +53,8 @@ struct Inner {
     shared: Arc<Shared>,
     /// At least one, in the order in which the caller listed the names.
     locks: PerName<(Arc<Entry>, Token)>,
-    owner: OnceLock<Owner>,
+    /// Boxed, since most holds have none.
+    owner: OnceLock<Box<Owner>>,
     /// This guard has gone, though its owner may hold on through another.
     released: AtomicBool,
 }
@@ -64,7 +65,7 @@ impl Hold {
         owner: Option<Owner>,
         locks: PerName<(Arc<Entry>, Token)>,
     ) -> Self {
-        let owner = owner.map(OnceLock::from).unwrap_or_default();
+        let owner = owner.map(Box::new).map(OnceLock::from).unwrap_or_default();
         Self(Arc::new(Inner {
             shared,
             locks,
@@ -273,10 +274,8 @@ impl Hold {
     /// # Ok(()) }
     /// ```
     pub fn owner(&self) -> Owner {
-        self.0
-            .owner
-            .get_or_init(|| Owner::holding(self.0.shared.clone(), self.entries()))
-            .clone()
+        let new = || Box::new(Owner::holding(self.0.shared.clone(), self.entries()));
+        Owner::clone(self.0.owner.get_or_init(new))
     }
 
     /// How long the lock is valid just after a renewal. A grant that was announced starts with less.
