@@ -26,10 +26,10 @@ mod kit;
 mod proxy;
 mod subject;
 
-#[cfg(feature = "harness")]
 pub use case::Ability;
 pub use check::{CaseReport, Check, Outcome, Report};
 pub use context::Context;
 pub use fixture::{Fixture, Hook, Link};
+#[cfg(feature = "harness")]
 pub use harness::{Suite, Target};
 pub use proxy::{Direction, Fault, Proxy, Traffic};
