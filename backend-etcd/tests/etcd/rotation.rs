@@ -136,7 +136,12 @@ pub(crate) async fn a_password_in_the_url_is_denied_once_it_changes(
     assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
     assert!(error.to_string().contains("password_file"), "{error}");
     assert!(!format!("{error:#} {error:?} {client:?}").contains(OLD));
-    let _next = cx.client().await?.lock("job").acquire().await?;
+    // Just after a change, etcd now and then still takes the old password. A later change ends
+    // such a login.
+    sleep(Duration::from_millis(500)).await;
+    change_password(&cx, &testbed).await?;
+    let next = cx.client().await?.lock("job").wait(4 * LEASE + cx.slack());
+    let _next = next.acquire().await?;
     assert!(!guard.is_held());
     Ok(())
 }
